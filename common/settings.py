@@ -108,8 +108,19 @@ def load_settings(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S
     try:
         return kind.model_validate(values, context={"folder": path.resolve().parent})
     except pydantic.ValidationError as error:
-        schema = kind.model_json_schema()
-        faults = (_describe(fault, places, str(path), schema) for fault in error.errors())
+        faults = (_describe(fault, places, str(path), kind) for fault in error.errors())
+        raise UserError("\n".join(faults)) from None
+
+
+def from_options(kind: type[S], values: dict[str, Any]) -> S:
+    """Check settings that were typed as options. A fault names its option, such as --max-tokens."""
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as error:
+        faults = (
+            "".join(f"--{name}: ".replace("_", "-") for name in fault["loc"][:1]) + _cause(fault, kind)
+            for fault in error.errors()
+        )
         raise UserError("\n".join(faults)) from None
 
 
@@ -172,22 +183,25 @@ def _override(values: dict[str, Any], override: str) -> tuple[str, ...]:
     return keys
 
 
-def _describe(fault: Any, places: dict[tuple[str, ...], str], file: str, schema: dict[str, Any]) -> str:
+def _describe(fault: Any, places: dict[tuple[str, ...], str], file: str, kind: type[Settings]) -> str:
     keys = tuple(str(key) for key in fault["loc"] if key != "[key]")
     place = next((places[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in places), file)
+    return ": ".join(filter(None, (place, ".".join(keys), _cause(fault, kind))))
+
+
+def _cause(fault: Any, kind: type[Settings]) -> str:
     if fault["type"] == "extra_forbidden":
-        cause = f"unknown setting; {suggest(keys[-1], _keys_at(schema, schema, fault['loc'][:-1]))}"
-    elif fault["type"] == "missing":
-        cause = "is required"
-    elif fault["type"] == "value_error":
-        cause = str(fault["ctx"]["error"])
-    elif fault["type"] in ("model_type", "dict_type"):
-        cause = f"expected {{key: value, ...}}, not {fault['input']!r:.80}"
-    elif fault["type"] in ("list_type", "tuple_type"):
-        cause = f"expected a list, such as [a, b], not {fault['input']!r:.80}"
-    else:
-        cause = f"{fault['msg'].replace('Input should', 'should')}, not {fault['input']!r:.80}"
-    return ": ".join(filter(None, (place, ".".join(keys), cause)))
+        schema, (*within, key) = kind.model_json_schema(), fault["loc"]
+        return f"unknown setting; {suggest(str(key), _keys_at(schema, schema, within))}"
+    if fault["type"] == "missing":
+        return "is required"
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"expected {{key: value, ...}}, not {fault['input']!r:.80}"
+    if fault["type"] in ("list_type", "tuple_type"):
+        return f"expected a list, such as [a, b], not {fault['input']!r:.80}"
+    return f"{fault['msg'].replace('Input should', 'should')}, not {fault['input']!r:.80}"
 
 
 def _keys_at(root: dict[str, Any], schema: Any, path: Sequence[str | int]) -> list[str]:

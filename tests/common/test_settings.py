@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from moemix.common.errors import UserError
-from moemix.common.settings import Count, Name, Settings, load_settings
+from moemix.common.settings import Count, Name, Settings, from_options, load_settings
 
 
 class Inner(Settings):
@@ -84,3 +84,13 @@ def test_aliases_cannot_grow_without_bound(load):
     lines = ["a0: &a0 [x]"] + [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12)]
     with pytest.raises(UserError, match="100,000 values"):
         load("\n".join(lines))
+
+
+def test_a_faulty_option_is_named_as_it_was_typed():
+    class Options(Settings):
+        max_tokens: Count = 1
+        server: str
+
+    assert from_options(Options, {"max_tokens": "2k", "server": "a"}).max_tokens == 2000
+    with pytest.raises(UserError, match=r"^--max-tokens: 'many' is not a count.*\n--server: is required$"):
+        from_options(Options, {"max_tokens": "many"})
