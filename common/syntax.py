@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -66,6 +66,7 @@ def parse(source: bytes, language: str) -> "Tree | None":
     return exact or Parser(grammars[0]).parse(source)
 
 
+@lru_cache(1)  # a text is parsed to tell its language, and then to change it
 def parse_exactly(source: bytes, language: str) -> "Tree | None":
     """The tree, or None if there is any error. It stops at the first, so a wrong language costs little."""
     from tree_sitter import Parser
@@ -79,6 +80,8 @@ def parse_exactly(source: bytes, language: str) -> "Tree | None":
             )
         except ValueError:  # stopped by the callback
             continue
+        except SystemError as error:  # Ctrl-C came during the callback that reads
+            raise error.__cause__ or error from None
         if not tree.root_node.has_error:
             return tree
     return None

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from moemix.common import syntax
 
@@ -55,3 +57,16 @@ def test_indentation_that_would_crash_the_parser_is_refused():
     source = b"".join(b" " * depth + b"if f'{x}':\n" for depth in range(600)) + b" " * 600 + b"'a'\n"
     assert syntax.parse(source, "python") is None
     assert syntax.parse_exactly(source, "python") is None
+
+
+def test_ctrl_c_within_the_parser_stays_ctrl_c():
+    syntax.parse_exactly(b"", "python")
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for attempt in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 2e-4 + attempt * 1e-6)
+                for number in range(10**5):
+                    syntax.parse_exactly(b"x = %d\n" % number, "python")
+    finally:
+        signal.signal(signal.SIGALRM, before)
