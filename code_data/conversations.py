@@ -4,6 +4,7 @@ A record that fits none of these raises ValueError, to which the caller adds its
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 Fields = Mapping[str, Any]
@@ -69,13 +70,20 @@ def _message(turn: Any) -> dict[str, str]:
     return {"role": ROLES.get(role, role), "content": _text(turn, ("content", "value"))}
 
 
-def _key(fields: Fields, names: Sequence[str]) -> str | None:
+def _key(fields: Fields, names: tuple[str, ...]) -> str | None:
     """The first of these that the record fills, in any letter case."""
-    keys = {key.strip().casefold(): key for key, value in fields.items() if value is not None}
-    return next((keys[name] for name in names if name in keys), None)
+    for key in _spellings(tuple(fields), names):
+        if fields[key] is not None:
+            return key
+    return None
 
 
-def _text(fields: Fields, names: Sequence[str]) -> str:
+@lru_cache(256)
+def _spellings(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    return [key for name in names for key in keys if key.strip().casefold() == name]
+
+
+def _text(fields: Fields, names: tuple[str, ...]) -> str:
     if not (key := _key(fields, names)):
         return ""
     if not isinstance(fields[key], str | int | float):

@@ -1,6 +1,7 @@
 """Whether a text is a program, in which language, and how much of it is code."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import syntax
@@ -63,17 +64,31 @@ class Program(NamedTuple):
     code: str  # the text without comments and docstrings
 
 
+class _Parse(NamedTuple):
+    language: str
+    error_share: float
+    tree: "Tree | None"
+
+
 def read_program(text: str, language: str) -> Program:
     """Measure a text that is known to be source code."""
-    source = text.encode()
-    if len(source) > MAX_BYTES:
-        return Program(language, 0, 1, len(source), text)
+    if len(source := text.encode()) > MAX_BYTES:
+        return _measure(text, _Parse(language, 0, None))
     languages = syntax.with_larger(language)
-    return _exact(source, languages) or _nearest(source, text, languages)
+    return _measure(text, _exact(source, languages) or _nearest(source, languages))
 
 
 def find_program(text: str, label: str | None = None) -> Program | None:
     """Measure a text if it is a program and nothing else. `label` is the language to try first."""
+    return _measure(text, parse) if (parse := _recognise(text, label)) else None
+
+
+def find_language(text: str, label: str | None = None) -> str | None:
+    """The language of `find_program`, without the cost of measuring."""
+    return parse.language if (parse := _recognise(text, label)) else None
+
+
+def _recognise(text: str, label: str | None) -> _Parse | None:
     bare = _COMMENT_OR_STRING.sub("", text[:HEAD])[: HEAD // 4]
     opening = text.lstrip()[:3]
     if _SENTENCE.match(bare) or opening == "```":  # JavaScript parses a fence
@@ -102,37 +117,34 @@ def find_program(text: str, label: str | None = None) -> Program | None:
         not (has_prose or is_page) and code_lines >= 0.6 and (bool(label) or scores[ranked[0]] >= 2)
     )
     if len(source) > MAX_BYTES:
-        return read_program(text, ranked[0]) if looks_like_code else None
-    tried = ranked if is_snippet else ranked[: 2 if has_prose else 3]
-    if program := _exact(source, tuple(tried)):
-        return program
+        return _Parse(ranked[0], 0, None) if looks_like_code else None
+    if parse := _exact(source, ranked if is_snippet else ranked[: 2 if has_prose else 3]):
+        return parse
     if looks_like_code and not _PROSE.search(_COMMENT_OR_STRING.sub("", text)):
-        return _nearest(source, text, tuple(ranked[:2]))
+        return _nearest(source, ranked[:2])
     return None
 
 
-def _exact(source: bytes, languages: tuple[str, ...]) -> Program | None:
-    for language in languages:
-        if tree := syntax.parse_exactly(source, language):
-            return _measure(source, tree, language, 0)
-    return None
+def _exact(source: bytes, languages: Sequence[str]) -> _Parse | None:
+    trees = ((language, syntax.parse_exactly(source, language)) for language in languages)
+    return next((_Parse(language, 0, tree) for language, tree in trees if tree), None)
 
 
-def _nearest(source: bytes, text: str, languages: tuple[str, ...]) -> Program:
+def _nearest(source: bytes, languages: Sequence[str]) -> _Parse:
     """The parse with the fewest errors."""
     lines = sum(bool(line.strip()) for line in source.split(b"\n"))
-    parses = [
-        (max(len({node.start_point[0] for node in syntax.errors(tree)}), 1), language, tree)
+    parses = (
+        _Parse(language, max(len({node.start_point[0] for node in syntax.errors(tree)}), 1) / lines, tree)
         for language in languages
         if (tree := syntax.parse(source, language))
-    ]
-    if not parses:
-        return Program(languages[0], 1, 1, len(source), text)
-    errors, language, tree = min(parses, key=lambda parse: parse[0])
-    return _measure(source, tree, language, errors / lines)
+    )
+    return min(parses, key=lambda parse: parse.error_share, default=_Parse(languages[0], 1, None))
 
 
-def _measure(source: bytes, tree: "Tree", language: str, error_share: float) -> Program:
+def _measure(text: str, parse: _Parse) -> Program:
+    source, (language, error_share, tree) = text.encode(), parse
+    if not tree:
+        return Program(language, error_share, 1, len(source), text)
     notes = syntax.comments(tree) + (syntax.docstrings(tree) if language == "python" else [])
     pieces, position, header = [], 0, 0
     for start, end in sorted(node.byte_range for node in notes):

@@ -52,8 +52,8 @@ def batched(records: Iterable[Record], size: int) -> Iterator[list[Record]]:
 
 
 def by_rule(job: Job, records: Sequence[Record]) -> Batch:
-    samples = [job.sample(record) for record in records]
-    pieces = [[(snippet.code, snippet.language) for snippet in sample.code] for sample in samples]
+    samples, read = tee(map(job.sample, records))  # one at a time, so each finds its tree still cached
+    pieces = ([(snippet.code, snippet.language) for snippet in sample.code] for sample in read)
     results = [
         ["unparsed" if code is None else Rewrite(code) for code in codes]
         for codes in perturb_samples(job.kind, pieces, job.seed)
@@ -84,7 +84,7 @@ def by_model(job: Job, records: Iterable[Record], llm: "LLM") -> Iterator[Batch]
     next(replies, None)  # where the client says that the server never answered
 
 
-def _assemble(job: Job, samples: Sequence[Sample], results: Sequence[Sequence[Rewrite | str]]) -> Batch:
+def _assemble(job: Job, samples: Iterable[Sample], results: Sequence[Sequence[Rewrite | str]]) -> Batch:
     """Each snippet's result is its rewrite, or the reason why it stays as it is."""
     records, counts = [], Counter[str]()
     texts: dict[str, list[str]] = {"before": [], "after": [], "same": []}

@@ -1,7 +1,7 @@
 """The seven rule perturbations."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from random import Random
 
@@ -26,7 +26,7 @@ KEYWORD_NODES = re.compile(
 )
 
 
-def perturb_samples(kind: str, samples: Sequence[Sequence[Piece]], seed: int = 0) -> list[list[str | None]]:
+def perturb_samples(kind: str, samples: Iterable[Sequence[Piece]], seed: int = 0) -> list[list[str | None]]:
     """Each sample's pieces of code after a rule, with None for a piece that does not parse.
 
     Only `swap-comments-global` looks beyond one sample: it swaps among those given.

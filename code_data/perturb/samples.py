@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...common.errors import UserError
-from ...common.programs import find_program
+from ...common.programs import find_language
 from ...common.records import Record
 from ...common.syntax import language_named, language_of_path
 from ..conversations import is_conversation, to_messages, with_responses
@@ -62,8 +62,7 @@ def find_snippets(
     blocks = list(fenced(text)) if "```" in text or "~~~" in text else []
 
     def guess(code: str) -> str | None:
-        program = None if tagged_only or OTHER_LANGUAGE.match(code) else find_program(code, label)
-        return program.language if program else None
+        return None if tagged_only or OTHER_LANGUAGE.match(code) else find_language(code, label)
 
     language = label if is_program else guess(text)
     if language and (not blocks or _hides_fences(text, language, blocks)):
