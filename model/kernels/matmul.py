@@ -21,6 +21,10 @@ from ..weight import Weight
 from .plan import Plan
 from .rows import Rows, transpose
 
+# Hopper cuts a sum of FP8 products to 13 bits as it goes, so a long one shrinks: by 2% over 32,768 rows.
+# So an expert's gradient is added into fp32 after this many.
+STRETCH = tl.constexpr(4096)
+
 
 class Gpu(NamedTuple):
     major: int  # of its compute capability
@@ -95,16 +99,19 @@ def _expert_gradient(
         dy, x = _described(dy, rows, N, BK, 128), _described(x, rows, K, BK, 128)
         grad = _described(grad, E * N, K, 128, 128)
     k, n, expert = tl.program_id(0) * 128, tl.program_id(1) * 128, tl.program_id(2)
-    acc = tl.zeros((128, 128), tl.float32)
-    for row in range(tl.load(bounds + expert), tl.load(bounds + expert + 1), BK):
+    end = tl.load(bounds + expert + 1)
+    # Pipelined, this loop would take so much shared memory that a processor held one program, not two.
+    for first in tl.range(tl.load(bounds + expert), end, STRETCH, num_stages=1):
+        acc = tl.zeros((128, 128), tl.float32)
+        for row in range(first, tl.minimum(first + STRETCH, end), BK):
+            if dy_scale is not None:
+                acc = tl.dot(dy.load([n, row]), x.load([k, row]).T, acc)
+            else:
+                acc = tl.dot(dy.load([row, n]).T, x.load([row, k]), acc)
         if dy_scale is not None:
-            acc = tl.dot(dy.load([n, row]), x.load([k, row]).T, acc)
-        else:
-            acc = tl.dot(dy.load([row, n]).T, x.load([row, k]), acc)
-    if dy_scale is not None:
-        acc *= tl.load(dy_scale) * tl.load(x_scale)
-    # The sum is deterministic: where a last tile overlaps the next expert's first, it adds zeros.
-    grad.atomic_add([expert * N + n, k], acc)
+            acc *= tl.load(dy_scale) * tl.load(x_scale)
+        # The sum is deterministic: where a last tile overlaps the next expert's first, it adds zeros.
+        grad.atomic_add([expert * N + n, k], acc)
 
 
 def add_gradient(gpu: Gpu, weight: Weight, dy: Rows, x: Rows, plan: Plan | None) -> None:

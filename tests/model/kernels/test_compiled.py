@@ -49,7 +49,8 @@ def test_every_kernel_compiles_and_fits(compiled_for, capability, precision, cha
     )
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
-        assert kernel.metadata.shared <= SHARED_BYTES[capability]
+        side_by_side = 2 if (kernel.name, precision) == ("_expert_gradient", "fp8") else 1
+        assert side_by_side * kernel.metadata.shared <= SHARED_BYTES[capability]
         if kernel.name in ("_matmul", "_expert_gradient"):
             operands = {"fp8": "e4m3", "bf16": "bf16"}[precision]
             assert re.search(rf"{'wgmma.mma_async' if capability == 90 else 'mma.sync'}\S*{operands}", ptx)

@@ -5,6 +5,7 @@ import torch
 from moemix.model.config import ModelConfig
 from moemix.model.inputs import StepSize, Warmup
 from moemix.model.ops import choose_ops
+from moemix.model.weight import Weight
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +68,19 @@ def test_one_expert_takes_70_000_tokens_and_the_others_none(on_gpu, batch, step,
     assert totals.counts.sum(1).tolist() == [[70_000] + [0] * 15] * 2
     assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert gradients["blocks.0.up.master"].flatten(1).any(1).tolist() == [True] + [False] * 15
+
+
+def test_an_experts_gradient_over_65_536_rows_loses_little_in_the_sum(ops):
+    """Hopper adds FP8 products with fewer bits than fp32 has. The operands here are exact in FP8."""
+    from moemix.model.kernels import matmul, plan, rows
+
+    torch.manual_seed(0)
+    dy, x = torch.randint(-7, 9, (2, 65_536, 256), device="cuda").bfloat16()  # a mean that is not zero
+    with torch.device("cuda"):
+        weight, placed = Weight(ops, 1, 256, 256), plan.make_plan(torch.zeros(len(x), 1, dtype=torch.long), 1)
+    matmul.add_gradient(ops.gpu, weight, *(rows.cast(each, ops.fp8, placed) for each in (dy, x)), placed)
+    exact = dy.double().T @ x.double()
+    assert (weight.gradient()[0] - exact).norm() / exact.norm() < 0.02
 
 
 @pytest.mark.parametrize("length", [1, 77, 300])

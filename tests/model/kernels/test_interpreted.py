@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 from moemix.model.inputs import Warmup
-from moemix.model.kernels import loss, norms, rows
+from moemix.model.kernels import loss, matmul, norms, rows
 from moemix.model.kernels.ops import TritonOps
-from moemix.model.kernels.plan import Plan
+from moemix.model.kernels.plan import Plan, make_plan
 from moemix.model.ops import Ops
 from moemix.model.weight import Weight
 from torch.testing import assert_close
@@ -62,6 +62,27 @@ def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(errors, prec
         return found
 
     assert max(errors(run(TritonOps(precision, 9, 3)), run(Ops())).values()) < tolerance
+
+
+def test_a_crowded_experts_gradient_survives_hoppers_short_fp8_accumulator(monkeypatch):
+    """It keeps 13 bits of mantissa after each 32 products, and cuts off the rest (arXiv 2411.10958)."""
+
+    def dot(_, a, b, acc, *__):
+        a, b = (torch.from_numpy(x.data.copy()).view(rows.FP8).float() for x in (a, b))
+        total = torch.from_numpy(acc.data)
+        for left, right in zip(a.split(32, 1), b.split(32), strict=True):
+            total = ((total + left @ right).view(torch.int32) & -1024).view(torch.float32)
+        return interpreter.TensorHandle(total.numpy(), acc.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(matmul, "transpose", lambda x: rows.Rows(x.data.T.contiguous(), x.scale.max()))
+    torch.manual_seed(0)
+    count, ops = 32_768, TritonOps("fp8", 9, 2)
+    dy, x = (rows.Rows(each.to(rows.FP8), torch.ones(count)) for each in torch.randn(2, count, 128) + 0.3)
+    weight = Weight(ops, 1, 128, 128)
+    matmul.add_gradient(ops.gpu, weight, dy, x, make_plan(torch.zeros(count, 1, dtype=torch.long), 1))
+    exact = dy.data.double().T @ x.data.double()
+    assert (weight.gradient()[0] - exact).norm() / exact.norm() < 0.005
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
