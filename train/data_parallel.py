@@ -17,6 +17,7 @@ from ..model.stats import Totals
 from ..model.weight import Weight
 from .checkpoints import Checkpoint, Writer
 from .engine import Step
+from .graph import StepGraph
 from .memory import Fit, explained_shortage, fit_to_memory
 from .settings import TrainSettings
 from .shards import Shard
@@ -41,25 +42,27 @@ class ShardedEngine:
             name: Shard(parameter, world, refreshers.get(parameter))
             for name, parameter in model.named_parameters()
         }
+        self.graph = StepGraph(self._step, world.device) if fit.graphed else None
 
     def step(self, step: Step) -> tuple[Totals, Tensor]:
         with explained_shortage(self.fit):
-            totals = self.add_gradients(step)
-            self.model.end_step(totals)
-            return totals, self._update(step.lr)
+            return self.graph(step) if self.graph else self._step(step)
+
+    def _step(self, step: Step) -> tuple[Totals, Tensor]:
+        totals = self.add_gradients(step)
+        self.model.end_step(totals)
+        return totals, self._update(step.lr)
 
     def add_gradients(self, step: Step) -> Totals:
         """Leave the global batch's gradient in the shards."""
         inputs = [tensor.to(self.world.device, non_blocking=True) for tensor in step.inputs]
         rows, length = step.inputs.tokens.shape
-        starts, summed = range(0, rows, self.fit.micro_batch), torch.tensor(0.0)
+        starts, summed = range(0, rows, self.fit.micro_batch), torch.zeros((), device=self.world.device)
         for start in starts:
             part = Inputs(*(tensor[start : start + self.fit.micro_batch] for tensor in inputs))
             warmup = Warmup(self.seed, step.number, step.alpha, (step.first_row + start) * length)
             with self._reducing_early(self.world.distributed and start == starts[-1]):
-                loss, totals = self.model.loss(
-                    part, step.size, self.domains, warmup if step.alpha < 1 else None
-                )
+                loss, totals = self.model.loss(part, step.size, self.domains, warmup if step.noisy else None)
             loss.backward()
             summed = summed + torch.cat([total.flatten() for total in totals])
         for shard in self.shards.values():

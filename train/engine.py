@@ -21,6 +21,11 @@ class Step:
     lr: float
     alpha: float
 
+    @property
+    def noisy(self) -> bool:
+        """Whether routing is still warming up. In a CUDA graph, alpha is a tensor for as long as it is."""
+        return isinstance(self.alpha, Tensor) or self.alpha < 1
+
 
 class Engine(Protocol):
     description: str

@@ -23,10 +23,15 @@ USABLE = 0.95  # the rest is for the allocator's waste, NCCL and compiled kernel
 class Fit(NamedTuple):
     micro_batch: int
     recompute: bool
+    graphed: bool = False  # whether steps are replayed as a CUDA graph
 
     @property
     def description(self) -> str:
-        return f"micro-batch {self.micro_batch}" + ", recomputed" * self.recompute
+        return (
+            f"micro-batch {self.micro_batch}"
+            + ", recomputed" * self.recompute
+            + ", CUDA graph" * self.graphed
+        )
 
 
 def peak_bytes(config: ModelConfig, vocab_size: int, seq_len: int, ops: Ops, fit: Fit, ranks: int) -> int:
@@ -66,7 +71,10 @@ def fit_to_memory(
         return peak_bytes(config, vocab_size, settings.seq_len, ops, fit, ranks)
 
     if fitting := next((fit for fit in fits if needs(fit) <= room), None):
-        return fitting
+        # A capture cannot free cached memory to make room. Ranks free their weights within a step, and the
+        # reference's grouped matmul may read its offsets on the host: a graph could hold neither.
+        can_capture = 2 * needs(fitting) <= room and ops.kernels == "triton" and not world.distributed
+        return fitting._replace(graphed=settings.cuda_graph and can_capture)
     if settings.micro_batch and settings.recompute is not None:
         return fits[0]  # the user may know better than the estimate
     advice = "choose a smaller model or a shorter train.seq_len"

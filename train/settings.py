@@ -11,7 +11,7 @@ from ..model.config import ModelConfig
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # These decide how the steps are computed and stored, and not what they compute.
-NEUTRAL = {"micro_batch", "recompute", "checkpoint_every", "keep_checkpoints", "device"}
+NEUTRAL = {"micro_batch", "recompute", "cuda_graph", "checkpoint_every", "keep_checkpoints", "device"}
 
 
 class TrainSettings(Settings):
@@ -31,6 +31,7 @@ class TrainSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     micro_batch: Count | None = None
     recompute: bool | None = None
+    cuda_graph: bool = True  # where it can be used
     checkpoint_every: Count | None = None
     keep_checkpoints: int = Field(2, ge=0)  # 0 keeps all
 

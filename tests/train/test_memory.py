@@ -15,7 +15,9 @@ def fit_on_h100s(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 78 * 2**30)
 
     def fit(preset, gpus, **changes):
-        world = SimpleNamespace(device=torch.device("cuda"), size=gpus, description="an H100")
+        world = SimpleNamespace(
+            device=torch.device("cuda"), size=gpus, distributed=gpus > 1, description="an H100"
+        )
         settings = TrainSettings(**{"tokens": "1T", "seq_len": 4096, "batch_size": 2048, "lr": 1} | changes)
         return memory.fit_to_memory(ModelConfig(preset=preset), 50_304, FP8, settings, world)
 
@@ -25,6 +27,13 @@ def fit_on_h100s(monkeypatch):
 def test_the_papers_models_fit_without_recomputation(fit_on_h100s):
     for fit in (fit_on_h100s("paper-16e", 1), fit_on_h100s("paper-32e", 8)):
         assert fit.micro_batch in (4, 8, 16) and not fit.recompute
+
+
+def test_a_graph_is_for_one_gpu_with_memory_to_spare(fit_on_h100s):
+    assert fit_on_h100s("proxy", 1).graphed and fit_on_h100s("tiny", 1).graphed
+    assert not fit_on_h100s("proxy", 1, cuda_graph=False).graphed
+    assert not fit_on_h100s("proxy", 2).graphed
+    assert not fit_on_h100s("paper-16e", 1).graphed
 
 
 def test_long_sequences_are_recomputed(fit_on_h100s):
