@@ -1,9 +1,12 @@
 """A whole study: every run that is not finished, then evaluation and the report."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from ..common.files import Unreadable, read_json
 from ..common.progress import note
+from ..data_mix.ledger import LEDGER_VERSION
 from ..train.loop import train
 from ..train.monitor import Diverged, raise_if_diverged
 from ..train.world import World, join_world
@@ -12,9 +15,9 @@ from .gpus import claim_free_gpus, spread
 from .plan import StudyData, prepare_study
 from .report import write_report
 from .routing import analyse_routing, run_routes
-from .runs import Run, checkpoint_steps, run_record, run_state, study_runs
+from .runs import Run, checkpoint_steps, run_mixture, run_record, run_state, study_runs
 from .study import Study
-from .training import checked_data, make_job
+from .training import checked_data, make_job, run_folders
 
 
 def run_study(study: Study) -> Path | None:
@@ -30,8 +33,9 @@ def run_study(study: Study) -> Path | None:
         if len(gpus) > 1:
             spread(partial(_train_alone, study), runs, gpus)
         else:
+            unchecked = run_folders(study)
             for run in runs:
-                _train(study, data, run, world)
+                _train(study, data, run, world, unchecked)
     if not world.leader:
         return None
     evaluate_study(study, data)
@@ -42,9 +46,13 @@ def run_study(study: Study) -> Path | None:
 
 
 def _runs_to_train(study: Study, data: StudyData) -> list[Run]:
-    runs = study_runs(study)
-    for run in study_runs(study, trunks=True) + runs:
-        run_record(study, data, run).refuse_if_stale()
+    runs, trunks = study_runs(study), study_runs(study, trunks=True)
+    records = [run_record(study, data, run) for run in trunks + runs]
+    for record in records:
+        record.refuse_if_stale()
+    for trunk in records[: len(trunks)]:
+        if trunk.state() == "failed":
+            trunk.mark("unfinished")  # its first arm tries it again
     left = [run for run in runs if not _is_whole(study, data, run)]
     note(f"{len(left)} of {len(runs)} runs to train")
     return left
@@ -52,21 +60,26 @@ def _runs_to_train(study: Study, data: StudyData) -> list[Run]:
 
 def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
     """A finished run may lose its checkpoints, to free the disk, once nothing more is asked of it."""
-    if run_state(study, data, run) != "finished" or not (run.folder / "ledger.json").exists():
+    if run_state(study, data, run) != "finished":
         return False
-    if study.train.steps in checkpoint_steps(run):
-        return True
+    try:
+        ledger = read_json(run.ledger, LEDGER_VERSION)
+    except Unreadable:
+        return False
+    if study.train.steps in checkpoint_steps(run):  # from which the ledger can be written again
+        mixture = run_mixture(data, run)
+        return ledger == mixture.account(mixture.totals)
     routed = study.model_configs[run.model].experts and data.corpus.held_out
     return not lacks_scores(study, data, run) and not (routed and run_routes(study, data, run) is None)
 
 
-def _train(study: Study, data: StudyData, run: Run, world: World) -> None:
+def _train(study: Study, data: StudyData, run: Run, world: World, unchecked: Iterator[Path]) -> None:
     try:
-        train(make_job(study, data, run, world), world)
+        train(make_job(study, data, run, world, unchecked), world)
     except Diverged as divergence:
         note(str(divergence))
 
 
 def _train_alone(study: Study, run: Run) -> None:
     with join_world(study.train.device) as world:
-        _train(study, prepare_study(study), run, world)
+        _train(study, prepare_study(study), run, world, run_folders(study))

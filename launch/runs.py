@@ -33,6 +33,10 @@ class Run:
         return "/".join(filter(None, (self.model, self.arm, self.folder.name)))
 
     @property
+    def ledger(self) -> Path:
+        return self.folder / "ledger.json"
+
+    @property
     def arguments(self) -> list[str]:
         """What picks this run on the command line."""
         return ["--arm", self.arm, "--seed", str(self.seed), *(["--model", self.model] if self.model else [])]

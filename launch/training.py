@@ -1,11 +1,15 @@
 """Train one run of a study."""
 
 import warnings
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 from ..common.files import write_json
 from ..data_mix.ledger import LEDGER_VERSION
 from ..model.ops import choose_ops
+from ..train.checkpoints import Checkpoint
 from ..train.data_parallel import DataParallelEngine
 from ..train.engine import Engine
 from ..train.feed import MixtureFeed
@@ -56,12 +60,24 @@ def make_engine(study: Study, run: Run, vocab_size: int, world: World) -> Engine
     return MegatronEngine(*common, plan)
 
 
-def make_job(study: Study, data: StudyData, run: Run, world: World) -> Job:
+def run_folders(study: Study) -> Iterator[Path]:
+    for run in study_runs(study, trunks=True) + study_runs(study):
+        yield run.folder
+
+
+def make_job(
+    study: Study, data: StudyData, run: Run, world: World, unchecked: Iterator[Path] | None = None
+) -> Job:
+    """Jobs that share one `run_folders` as `unchecked` read each run's precision once between them."""
+    unchecked = unchecked or run_folders(study)
     mixture, replicas = run_mixture(data, run), None
     if study.engine.name == "megatron":
         replicas = make_plan(study.model_configs[run.model], study.train, study.engine, world).replicas
     trunk = Run.of(study, run.model, TRUNK, run.seed)
-    branches = study.branch_step and run != trunk
+
+    def train_trunk() -> Checkpoint:
+        return train(make_job(study, data, trunk, world, unchecked), world, wait=True, retry=False)
+
     return Job(
         label=run.label,
         record=run_record(study, data, run),
@@ -70,11 +86,11 @@ def make_job(study: Study, data: StudyData, run: Run, world: World) -> Job:
         make_engine=partial(make_engine, study, run, data.corpus.vocab_size, world),
         until=last_step(study, run),
         write_ledger=lambda samples: write_json(
-            run.folder / "ledger.json",
+            run.ledger,
             mixture.account([samples.get(pool.name, 0) for pool in mixture.pools]),
             LEDGER_VERSION,
         ),
-        trunk=(lambda: train(make_job(study, data, trunk, world), world, wait=True)) if branches else None,
-        compared=[other.folder for other in (trunk, *study_runs(study))],
+        trunk=train_trunk if study.branch_step and run != trunk else None,
+        compared=chain([trunk.folder], unchecked),
         replicas=replicas,
     )

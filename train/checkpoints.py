@@ -4,8 +4,11 @@ import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, ValidationError
+from pydantic.dataclasses import dataclass
 
 from ..common.errors import UserError
 from ..common.files import PARTIAL, Unreadable, clear_partial, publish, read_json, sync, write_json
@@ -16,14 +19,15 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 
 Writer = Callable[[Path], list[Path]]  # writes one rank's files into a folder, and lists them
+RankFile = Annotated[str, Field(pattern=r"^rank-[0-9]{5}\.safetensors$")]  # so never a path
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     step: int
-    samples: dict[str, int]  # consumed so far, by pool
-    files: dict[str, int]  # each file's CRC-32
+    samples: dict[str, Annotated[int, Field(ge=0, lt=2**63)]]  # consumed so far, by pool
+    files: dict[RankFile, int]  # each file's CRC-32
 
     @property
     def run_folder(self) -> Path:
@@ -34,8 +38,10 @@ class Checkpoint:
         """Raises `Unreadable` if any file is missing or changed. The ranks share the checking."""
         try:
             found = cls(folder, **read_json(folder / MANIFEST, VERSION))
-        except TypeError:
-            raise Unreadable(f"{folder / MANIFEST}: is not a checkpoint's manifest") from None
+        except (TypeError, ValidationError):
+            found = None
+        if not found or not found.files or folder.name != _name(found.step):
+            raise Unreadable(f"{folder / MANIFEST}: is not this checkpoint's manifest")
 
         def verify() -> None:
             for name in sorted(found.files)[world.rank :: world.size]:
@@ -45,6 +51,10 @@ class Checkpoint:
 
         world.each(verify)
         return found
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 def _checksum(path: Path) -> int:
@@ -59,10 +69,10 @@ class Checkpoints:
     def __init__(self, run_folder: Path, world: World = ALONE) -> None:
         self.folder = run_folder / "checkpoints"
         self.world = world
-        self._writing: Future[None] | None = None
+        self._writing: Future[Checkpoint] | None = None
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / _name(step)
 
     def steps(self) -> list[int]:
         return sorted(int(path.name[5:]) for path in self.folder.glob("step-" + "[0-9]" * 8))
@@ -85,21 +95,21 @@ class Checkpoints:
         self._writing = thread.submit(self._write, step, samples, snapshot(), keep)
         thread.shutdown(wait=False)
 
-    def wait(self) -> None:
+    def wait(self) -> Checkpoint | None:
+        """The checkpoint that was being written, once it is whole."""
         writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        return writing.result() if writing else None
 
     def has_failed(self) -> bool:
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
-    def _write(self, step: int, samples: dict[str, int], writer: Writer, keep: int) -> None:
+    def _write(self, step: int, samples: dict[str, int], writer: Writer, keep: int) -> Checkpoint:
         world = self.world.in_background()
         scratch = self.folder / f"{PARTIAL}{step}"
 
         def write() -> dict[str, int]:
             scratch.mkdir(parents=True, exist_ok=True)
-            return {str(path.relative_to(scratch)): _checksum(sync(path)) for path in writer(scratch)}
+            return {path.name: _checksum(sync(path)) for path in writer(scratch)}
 
         def commit() -> None:
             write_json(scratch / MANIFEST, {"step": step, "samples": samples, "files": files}, VERSION)
@@ -110,6 +120,7 @@ class Checkpoints:
         try:
             files = {name: checksum for part in world.each(write) for name, checksum in part.items()}
             world.once(commit)
+            return Checkpoint(self.path(step), step, samples, files)
         except OSError as error:
             raise UserError(
                 f"{self.path(step)}: cannot be saved: {error}. Earlier checkpoints are kept"
@@ -118,4 +129,4 @@ class Checkpoints:
             world.once(lambda: clear_partial(self.folder))
 
     def _rename(self, step: int, prefix: str) -> None:
-        self.path(step).rename(self.folder / f"{prefix}{self.path(step).name}")
+        self.path(step).rename(self.folder / f"{prefix}{_name(step)}")

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import time
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +19,19 @@ METRICS = "metrics.jsonl"
 
 
 def _step_of(line: bytes) -> float:
-    whole = re.fullmatch(rb'{"step": (\d+),.*}\n', line)
+    whole = re.fullmatch(rb'{"step": (\d+),.*}\r?\n', line)
     return int(whole[1]) if whole else math.inf
 
 
 class Logs:
-    """Both logs hold each step once: opening them drops what came after `done` steps."""
+    """Both logs hold each step once: opening them drops damaged lines, and all after `done` steps."""
 
     def __init__(self, folder: Path, done: int, history: Path) -> None:
         """`history` is the run whose checkpoint this one goes on from: itself, or its trunk."""
         with atomic(folder / METRICS) as scratch, scratch.open("wb") as kept:
             if (history / METRICS).exists():
                 with (history / METRICS).open("rb") as lines:
-                    for line in takewhile(lambda line: _step_of(line) <= done, lines):
-                        kept.write(line)
+                    kept.writelines(line for line in lines if _step_of(line) <= done)
         self.metrics = (folder / METRICS).open("a", buffering=1, encoding="utf-8")
         events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         events.parent.mkdir(exist_ok=True)

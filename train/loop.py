@@ -2,7 +2,7 @@
 
 import signal
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from .engine import Engine, Step
 from .feed import Feed, read_ahead
 from .logs import Logs
 from .monitor import Diverged, Monitor, peak_flops
-from .record import Record, refuse_other_precision
+from .record import Record, read_record, refuse_other_precision
 from .settings import TrainSettings
 from .signals import caught_signals
 from .world import World
@@ -37,15 +37,16 @@ class Job:
     until: int  # the last step
     write_ledger: Callable[[dict[str, int]], None]  # given the samples consumed, by pool
     trunk: Callable[[], Checkpoint] | None = None  # makes the checkpoint to begin from
-    compared: Sequence[Path] = ()  # the folders of runs that must have the same precision
+    compared: Iterable[Path] = ()  # the folders of runs that must have the same precision
     replicas: World | None = None  # this rank's place among the model's copies, if each spans several ranks
     unit: Literal["tokens", "samples"] = "tokens"  # of progress; a sample may be shorter than a row
 
 
-def train(job: Job, world: World, wait: bool = False) -> Checkpoint:
+def train(job: Job, world: World, wait: bool = False, retry: bool = True) -> Checkpoint:
     """Train from the last whole checkpoint up to `job.until`, and return the one there.
 
     If another process holds the run, refuse, or with `wait`, go on when it has done.
+    Without `retry`, a run that has diverged is not tried again.
     """
     if job.settings.batch_size < (job.replicas or world).size:
         raise UserError(f"train.batch_size is {job.settings.batch_size}, too few for {world.size} ranks")
@@ -54,6 +55,8 @@ def train(job: Job, world: World, wait: bool = False) -> Checkpoint:
     with ExitStack() as held:
         world.once(lambda: held.enter_context(locked(record.folder, wait)))
         world.once(record.refuse_if_stale)
+        if not retry and world.once(record.state) == "failed":
+            raise Diverged(world.once(lambda: read_record(record.folder)["error"]))
         try:
             start = checkpoints.newest() or (job.trunk() if job.trunk else None)
             if not start or start.step < job.until:
@@ -119,7 +122,11 @@ def _run_steps(job: Job, world: World, checkpoints: Checkpoints, start: Checkpoi
                     job.write_ledger(consumed)
                 checkpoints.save(number, consumed, engine.save, settings.keep_checkpoints)
             if signalled:
-                raise Stopped(
-                    f"{job.label}: stopped and saved at step {number}", (*signals, signal.SIGTERM)[0]
-                )
-    return Checkpoint.open(checkpoints.path(job.until), world)
+                break
+        saved = checkpoints.wait()
+        assert saved
+        if world.sum(np.array([len(signals)])).item():  # also one that came during the last step or its save
+            raise Stopped(
+                f"{job.label}: stopped and saved at step {saved.step}", (*signals, signal.SIGTERM)[0]
+            )
+        return saved

@@ -7,21 +7,40 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import BaseModel, ValidationError
+
 from ..common.errors import UserError
 from ..common.files import Unreadable, digest, read_json, write_json
 
 VERSION = 1
 RECORD = "run.json"
 SHOWN_CHANGES = 6
+PACKAGES = ("moemix", "torch", "numpy", "tokenizers")
 
 State = Literal["missing", "unfinished", "finished", "failed", "stale"]
 
 
+class _Content(BaseModel, defer_build=True):
+    identity: str
+    state: Literal["unfinished", "finished", "failed"]
+    error: str | None
+    settings: dict[str, Any]
+    precision: str | None
+    engines: list[str]
+    versions: dict[str, str]
+
+
 def read_record(folder: Path) -> dict[str, Any]:
-    content = read_json(folder / RECORD, VERSION)
-    if not {"identity", "state", "settings"} <= content.keys():
-        raise Unreadable(f"{folder / RECORD}: is not a run's record")
-    return content
+    try:
+        content = read_json(folder / RECORD, VERSION)
+        if _Content.model_validate(content).identity == digest(content["settings"]):
+            return content
+        fault = f"{folder / RECORD}: its settings were changed after the run began"
+    except ValidationError:
+        fault = f"{folder / RECORD}: is not a run's record"
+    except Unreadable as error:
+        fault = str(error)
+    raise Unreadable(f"{fault}. Restore this file, or delete {folder} to train that run again")
 
 
 def _has_work(folder: Path, state: str | None) -> bool:
@@ -53,11 +72,8 @@ class Record:
     def identity(self) -> str:
         return digest(self.settings)
 
-    def stored(self) -> dict[str, Any]:
-        return read_record(self.folder)
-
     def state(self) -> State:
-        stored = self.stored() if self.path.exists() else {}
+        stored = read_record(self.folder) if self.path.exists() else {}
         if stored.get("identity") == self.identity:
             return stored["state"]
         return "stale" if _has_work(self.folder, stored.get("state")) else "missing"
@@ -65,7 +81,7 @@ class Record:
     def refuse_if_stale(self) -> None:
         if self.state() != "stale":
             return
-        changes = list(_changes(self.stored()["settings"], self.settings))
+        changes = list(_changes(read_record(self.folder)["settings"], self.settings))
         if len(changes) > SHOWN_CHANGES:
             changes[SHOWN_CHANGES:] = [f"and {len(changes) - SHOWN_CHANGES} more"]
         raise UserError(
@@ -77,8 +93,7 @@ class Record:
         self, state: State, engine: str | None = None, error: str | None = None, precision: str | None = None
     ) -> None:
         """`engine` joins the list of those that have trained a part of this run."""
-        earlier = self.stored() if self.state() != "missing" else {}
-        versions = {name: version(name) for name in ("moemix", "torch", "numpy", "tokenizers")}
+        earlier = read_record(self.folder) if self.state() != "missing" else {}
         content = {
             "identity": self.identity,
             "state": state,
@@ -86,7 +101,8 @@ class Record:
             "settings": self.settings,
             "precision": precision or earlier.get("precision"),
             "engines": list(dict.fromkeys(filter(None, [*earlier.get("engines", ()), engine]))),
-            "versions": earlier.get("versions") or {"python": platform.python_version(), **versions},
+            "versions": earlier.get("versions")
+            or {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
         }
         if content != earlier:
             write_json(self.path, content, VERSION)

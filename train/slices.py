@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..common.arrays import save_tensors
@@ -28,16 +28,16 @@ def snapshot(tensors: dict[str, Tensor], rank: int) -> Writer:
 class Slices:
     """Reads any part of a tensor, however many ranks wrote it."""
 
-    def __init__(self, folder: Path, files: list[Any]) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.parts: dict[str, list[Any]] = {}
-        for file in files:
-            for name in file.keys():  # noqa: SIM118
-                self.parts.setdefault(name, []).append(file.get_slice(name))
 
-    def read(self, name: str, into: Tensor, start: int = 0) -> None:
-        """Fill `into` with the values from `start` on."""
-        flat, offset = into.detach().view(-1), -start
+    def foreign(self, cause: str) -> UserError:
+        return UserError(f"{self.folder}: {cause:.200}, so it is not a checkpoint of this run's model")
+
+    def read(self, name: str, into: Tensor, start: int | None = None) -> None:
+        """Fill `into` with the whole tensor, or with its values from `start` on."""
+        flat, offset = into.detach().view(-1), -(start or 0)
         for part in self.parts.get(name, ()):
             (count,) = part.get_shape()
             first, last = max(offset, 0), min(offset + count, len(flat))
@@ -45,11 +45,23 @@ class Slices:
                 flat[first:last] = part[first - offset : last - offset]
             offset += count
         if len(flat) and offset < len(flat):
-            raise UserError(f"{self.folder}: lacks values of {name}, so it is of another model")
+            raise self.foreign(f"lacks values of {name}")
+        if start is None and offset > len(flat):
+            raise self.foreign(f"has too many values of {name}")
 
 
 @contextmanager
 def open_slices(checkpoint: Checkpoint) -> Iterator[Slices]:
     with ExitStack() as stack:
-        paths = (checkpoint.folder / name for name in sorted(checkpoint.files))
-        yield Slices(checkpoint.folder, [stack.enter_context(safe_open(path, "pt")) for path in paths])
+        slices = Slices(checkpoint.folder)
+        for path in (checkpoint.folder / name for name in sorted(checkpoint.files)):
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except SafetensorError as error:
+                raise UserError(f"{path}: is not a safetensors file: {error}") from None
+            for name in file.keys():  # noqa: SIM118
+                part = file.get_slice(name)
+                if part.get_dtype() != "F32" or len(part.get_shape()) != 1:
+                    raise slices.foreign(f"holds {name} as {part.get_dtype()} {part.get_shape()}")
+                slices.parts.setdefault(name, []).append(part)
+        yield slices

@@ -1,9 +1,11 @@
 """The processes that train one run: one alone, or those that torchrun started."""
 
+import itertools
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,12 +14,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..common.errors import UserError
+from ..common.errors import Stopped, UserError
+from ..common.files import digest
 from ..common.progress import console
 from ..common.workers import follow
 
 T = TypeVar("T")
 PATIENCE = timedelta(days=7)  # ranks wait while the leader prepares data, or another job trains the trunk
+_joinings = itertools.count()
+
+# The paper's model leaves too little of 80 GB to lose any to fragmentation. CUDA reads this as it starts.
+os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
 @dataclass(frozen=True)
@@ -97,18 +104,26 @@ def pick_device(wanted: str) -> torch.device:
 
 @contextmanager
 def join_world(wanted_device: str) -> Iterator[World]:
-    # The paper's model leaves too little of 80 GB to lose any to fragmentation.
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    device = pick_device(wanted_device)
-    world, grouped_before = World(device), dist.is_initialized()
+    """Under torchrun, one rank raises an error that several have, and the others only exit."""
+    world, ending = World(pick_device(wanted_device)), not dist.is_initialized()
+    if dist.is_torchelastic_launched():
+        follow(os.getppid(), signal.SIGTERM)  # or a killed torchrun would leave its ranks training
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(f"moemix-{next(_joinings)}", store)  # it keeps earlier groups' addresses
+        if not dist.is_initialized():
+            dist.init_process_group(world.backend, store=store, rank=rank, world_size=size)
+        hosts, writers = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
+        console.quiet = rank > 0
+        world = World(world.device, rank, size, hosts, writers)
     try:
-        if dist.is_torchelastic_launched():
-            follow(os.getppid(), signal.SIGTERM)  # or a killed torchrun would leave its ranks training
-            dist.init_process_group(world.backend)
-            hosts, writers = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
-            console.quiet = dist.get_rank() > 0
-            world = World(device, dist.get_rank(), dist.get_world_size(), hosts, writers)
         yield world
+    except BaseException as error:
+        if world.distributed:
+            ending = False  # ending NCCL waits for the other ranks, which may be waiting for this one
+            with suppress(dist.DistError):
+                if isinstance(error, UserError | OSError | Stopped) and store.add(digest(str(error)), 1) > 1:
+                    sys.exit(error.status if isinstance(error, Stopped) else 2)
+        raise
     finally:
-        if dist.is_initialized() and not grouped_before:  # Megatron makes a group for a lone process too
+        if ending and dist.is_initialized():  # Megatron makes a group for a lone process too
             dist.destroy_process_group()

@@ -10,6 +10,7 @@ from moemix.launch.runner import run_study
 from moemix.launch.runs import find_run, load_run_model
 from moemix.launch.study import load_study
 from moemix.launch.training import train_run
+from moemix.train import loop
 
 
 def stamps(out):
@@ -48,6 +49,8 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     run_study(study)
     expected = comparisons(study)
     (study.out / "full/seed-0/ledger.json").unlink()
+    (study.out / "full/seed-1/ledger.json").write_text('{"version": 1, "tokens": 3}')
+    (study.out / "no_code/seed-0/ledger.json").write_text("{")
     next((study.out / "full/seed-0/scores").rglob("*.json")).write_text("{")
     (study.out / "full/seed-1/metrics.jsonl").unlink()
     (study.out / "no_code/seed-0/routing.json").unlink()
@@ -58,13 +61,25 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     said = capsys.readouterr().err
     assert said.count(": steps ") == said.count("no_code/seed-0: steps 9 to 12") == 1
     assert comparisons(study) == expected
+    assert {json.loads(path.read_text())["tokens"] for path in study.out.glob("*/*/ledger.json")} == {3072}
 
 
-def test_diverged_runs_are_reported_and_then_raised(small_study):
+def test_diverged_runs_are_reported_and_then_raised(small_study, capsys):
     study = load_study(small_study, ["train.lr=1e30", "branch_at=0.5"])
-    with pytest.raises(UserError, match="2 runs diverged"):
-        run_study(study)
+    for _ in range(2):  # each command tries the trunk once, and not once for each arm
+        with pytest.raises(UserError, match="2 runs diverged"):
+            run_study(study)
+        assert capsys.readouterr().err.count("_trunk/seed-0: steps 1 to") == 1
     assert "failed" in (study.out / "report.html").read_text()
+
+
+def test_reading_records_grows_with_the_runs_and_not_with_their_square(small_study, monkeypatch):
+    check, read = loop.refuse_other_precision, []
+    monkeypatch.setattr(
+        loop, "refuse_other_precision", lambda these, to: read.extend(these) or check(these, to)
+    )
+    run_study(load_study(small_study, ["seeds=[0, 1, 2, 3]", "train.tokens=1536", "model.experts=0"]))
+    assert len({path for path in read if path.exists()}) == 8 and len(read) <= 3 * 8
 
 
 def test_several_models_branch_and_report(small_study):
@@ -84,6 +99,8 @@ def test_an_export_gives_the_runs_logits_and_tokens_in_transformers(small_study,
     with pytest.raises(UserError, match="train it first"):
         export_model(study, run, tmp_path / "hf")
     train_run(study, run)
+    with pytest.raises(UserError, match="train it further"):
+        export_model(study, run, tmp_path / "hf", step=13)
     export_model(study, run, tmp_path / "hf")
     tokens = AutoTokenizer.from_pretrained(tmp_path / "hf")("def mean(data):", return_tensors="pt").input_ids
     ours = load_run_model(run, device="cpu")

@@ -65,6 +65,21 @@ def test_sigterm_saves_and_the_run_goes_on_exactly(run_of, unbroken, at_step):
     assert run.train().outcome() == unbroken
 
 
+def test_a_signal_during_the_last_step_is_not_lost(run_of, unbroken, at_step):
+    run = run_of()
+    at_step(12, terminate)
+    with pytest.raises(Stopped, match="saved at step 12"):
+        run.train()
+    assert run.train().outcome() == unbroken
+
+
+def test_each_checkpoint_is_read_once_as_it_is_written(run_of, monkeypatch):
+    checksum, read = checkpoints._checksum, []
+    monkeypatch.setattr(checkpoints, "_checksum", lambda path: read.append(path) or checksum(path))
+    run_of().train()
+    assert len(read) == 3
+
+
 def test_twenty_sigkills_change_nothing(run_of, monkeypatch):
     settings = "train.checkpoint_every=1", "train.routing_warmup_steps=9"
     expected = run_of("out=unbroken", *settings).train().outcome()
@@ -213,6 +228,15 @@ def test_a_log_that_lost_lines_still_has_no_step_twice(run_of):
     for _ in range(2):
         shutil.rmtree(run.folder / "checkpoints/step-00000012")
         assert run.train().metrics("step") == [9, 10, 11, 12]
+
+
+def test_a_log_loses_only_its_damaged_lines(run_of):
+    run = run_of().train()
+    lines = (run.folder / "metrics.jsonl").read_bytes().splitlines()
+    lines[2] = lines[2][:30]
+    (run.folder / "metrics.jsonl").write_bytes(b"\r\n".join(lines))
+    shutil.rmtree(run.folder / "checkpoints/step-00000012")
+    assert run.train().metrics("step") == [1, 2, *range(4, 13)]
 
 
 def test_colleagues_can_read_a_checkpoint(run_of):

@@ -7,12 +7,14 @@ import time
 
 import pytest
 import torch
+from moemix.common.errors import UserError
 from moemix.common.files import locked
 from moemix.model.ops import Ops
 from moemix.train import data_parallel
 from moemix.train.data_parallel import DataParallelEngine
 from moemix.train.shards import Shard
 from moemix.train.weights import load_model
+from moemix.train.world import join_world
 
 FOLLOWED = ("loss", "balance_loss", "z_loss", "grad_norm", "router/entropy", "router/imbalance")
 
@@ -40,7 +42,7 @@ def test_any_number_of_ranks_trains_as_one_process_does(run_of, on_ranks, ranks,
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 3)])
 def test_a_signal_to_one_rank_saves_all_and_another_number_goes_on(
-    run_of, on_ranks, monkeypatch, before, after
+    run_of, on_ranks, monkeypatch, capfd, before, after
 ):
     expected, run, take = run_of("out=alone").train(), run_of(), DataParallelEngine.step
 
@@ -51,6 +53,7 @@ def test_a_signal_to_one_rank_saves_all_and_another_number_goes_on(
 
     monkeypatch.setattr(DataParallelEngine, "step", step)
     assert on_ranks(before, run.train) == [143] * before
+    assert capfd.readouterr().err.count("stopped and saved") == 1
     manifest = json.loads((run.folder / "checkpoints/step-00000003/checkpoint.json").read_text())
     assert len(manifest["files"]) == before
     assert on_ranks(after, run.train) == [0] * after
@@ -70,6 +73,32 @@ def test_one_ranks_failed_write_stops_all_and_keeps_the_last_checkpoint(run_of, 
     monkeypatch.setattr(DataParallelEngine, "save", failing_save)
     assert on_ranks(2, run.train) == [2, 2]
     assert run.checkpoints() == ["step-00000004"]
+
+
+def test_a_rank_that_fails_alone_says_why_and_waits_for_no_other(on_ranks, monkeypatch, capfd):
+    def work():
+        with join_world("cpu") as world:
+            if world.rank == 1:
+                raise UserError("out of memory")
+            world.once(list)
+
+    # As NCCL's does, while other ranks are in a collective.
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: time.sleep(999))
+    assert on_ranks(2, work)[1] == 2
+    assert "moemix: out of memory" in capfd.readouterr().err
+
+
+def test_ranks_can_join_again_for_another_run(on_ranks, monkeypatch):
+    def work():
+        # Like torchrun's, this store outlives the groups.
+        store = next(torch.distributed.rendezvous("env://"))[0]
+        for _ in range(2):
+            time.sleep(0.3 * int(os.environ["RANK"]))
+            with join_world("cpu") as world:
+                assert world.each(lambda: world.rank) == [0, 1]
+        del store
+
+    assert on_ranks(2, work) == [0, 0]
 
 
 class _ThroughCopy(torch.autograd.Function):

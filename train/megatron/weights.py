@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ...common.errors import UserError
 from ...model.config import ModelConfig
 from ...model.network import Transformer, initialize_tensor
 from ...model.ops import Ops
@@ -109,7 +108,7 @@ def stored(slices: Slices, config: ModelConfig, vocab_size: int) -> Source:
         block = [start for start, _ in spans], [stop - start for start, stop in spans]
         outline = outlines.get(name.partition("/")[2])
         if outline is None or outline.ndim != len(spans) or parts[0].get_shape() != [math.prod(block[1])]:
-            raise UserError(f"{slices.folder}: holds {label:.80}, so it is of another model")
+            raise slices.foreign(f"holds {label}")
         blocks.setdefault(name, []).append((block, parts[0]))
 
     def fill(name: str, offset: Sequence[int], into: Tensor) -> None:
@@ -121,7 +120,7 @@ def stored(slices: Slices, config: ModelConfig, vocab_size: int) -> Source:
                 into[here] = values[:].view(block[1])[there]
                 missing -= count
         if missing:
-            raise UserError(f"{slices.folder}: lacks values of {name}, so it is of another model")
+            raise slices.foreign(f"lacks values of {name}")
 
     return fill
 
@@ -136,9 +135,3 @@ def reader(slices: Slices, config: ModelConfig, vocab_size: int) -> Callable[[st
             into[_qkv_rows(config)] = into.clone()
 
     return read
-
-
-def read_weights(slices: Slices, model: Transformer) -> None:
-    read = reader(slices, model.config, model.vocab_size)
-    for name, tensor in model.state_dict().items():
-        read(f"model/{name}", tensor)

@@ -9,7 +9,7 @@ from moemix.model.config import ModelConfig
 from moemix.model.network import Transformer
 from moemix.model.ops import Ops
 from moemix.train.checkpoints import Checkpoint
-from moemix.train.megatron.weights import block_name, blocks_of_span, initial, read_weights
+from moemix.train.megatron.weights import block_name, blocks_of_span, initial, reader
 from moemix.train.slices import open_slices, snapshot
 
 CONFIG = ModelConfig(layers=1, hidden=16, heads=4, kv_heads=2, head_size=16, experts=2, expert_width=16)
@@ -33,7 +33,9 @@ def blocks_of(expected, cut, axis):
 def read_back(blocks, folder):
     model, files = Transformer(CONFIG, VOCABULARY, Ops()), snapshot(blocks, 0)(folder)
     with open_slices(Checkpoint(Path(folder), 1, {}, {files[0].name: 0})) as slices:
-        read_weights(slices, model)
+        read = reader(slices, CONFIG, VOCABULARY)
+        for name, tensor in model.state_dict().items():
+            read(f"model/{name}", tensor)
     return model
 
 
