@@ -9,7 +9,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-read -ra run < <(moemix runs ${MOEMIX_LIST:+"$MOEMIX_LIST"} "$@" | sed -n "${SLURM_ARRAY_TASK_ID}p")
+read -ra run < <(sed -n "${SLURM_ARRAY_TASK_ID}p" <<< "$MOEMIX_RUNS")
 export NODES=$SLURM_JOB_NUM_NODES
 HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p):$((20000 + SLURM_JOB_ID % 10000))
 export HEAD

@@ -10,12 +10,12 @@ MOEMIX_SCRIPTS=$(cd "$(dirname "$0")" && pwd)  # Slurm runs a copy of the job's 
 export MOEMIX_SCRIPTS
 after=()
 for list in --trunks ""; do
-    count=$(moemix runs ${list:+"$list"} "$@" | wc -l)
-    ((count)) || continue
-    job=$(MOEMIX_LIST=$list sbatch --parsable "${after[@]}" --array "1-$count" \
+    runs=$(moemix runs ${list:+"$list"} "$@")  # now, as the study may gain arms while its tasks are queued
+    [[ $runs ]] || continue
+    job=$(MOEMIX_RUNS=$runs sbatch --parsable --export ALL "${after[@]}" --array "1-$(($(wc -l <<< "$runs")))" \
         --nodes "${NODES:-1}" --gpus-per-node "${GPUS:-8}" "$MOEMIX_SCRIPTS/run.sbatch" "$@")
     # afterany, so that one diverged run does not hold up the report
     after=(--dependency "afterany:${job%%;*}")
 done
-sbatch "${after[@]}" --job-name moemix-report --gpus-per-node 1 --mem 64G \
+sbatch --export ALL "${after[@]}" --job-name moemix-report --gpus-per-node 1 --cpus-per-task 8 --mem 64G \
     --wrap "$(printf 'moemix eval %s && moemix routing %s && moemix report %s' "${*@Q}" "${*@Q}" "${*@Q}")"

@@ -43,11 +43,13 @@ def test_the_torchrun_script_trains_the_demo_study(shell, small_corpus, tmp_path
 
 
 def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_path):
-    stand_in(tmp_path, "sbatch", f"wc -l < {tmp_path}/calls")
+    stand_in(tmp_path, "sbatch", f'echo "$MOEMIX_RUNS" >> {tmp_path}/runs; wc -l < {tmp_path}/calls')
     shell("slurm.sh", small_study, "branch_at=0.5", "seeds=[0, 1, 2]", NODES="4")
     trunks, runs, report = (tmp_path / "calls").read_text().splitlines()
     assert "--array 1-3 --nodes 4" in trunks and "dependency" not in trunks
     assert "--dependency afterany:1 --array 1-6" in runs
+    listed = [f"--arm {arm} --seed {seed}" for arm in ("_trunk", "full", "no_code") for seed in range(3)]
+    assert (tmp_path / "runs").read_text().strip().splitlines() == listed
     assert (
         "afterany:2" in report
         and f"moemix report '{small_study}' 'branch_at=0.5' 'seeds=[0, 1, 2]'" in report
@@ -70,7 +72,15 @@ def test_an_array_task_trains_its_run_and_requeues_after_saving(shell, small_stu
         "CPUS_ON_NODE": "2",
     }
     variables = {f"SLURM_{name}": value for name, value in job.items()}
-    shell("run.sbatch", small_study, "seeds=[5, 6]", MOEMIX_SCRIPTS="/scripts", **variables)
+    submitted = "--arm full --seed 5\n--arm full --seed 6\n--arm no_code --seed 5\n--arm no_code --seed 6"
+    shell(
+        "run.sbatch",
+        small_study,
+        "seeds=[5, 6]",
+        MOEMIX_SCRIPTS="/scripts",
+        MOEMIX_RUNS=submitted,
+        **variables,
+    )
     _, started, *ending = (tmp_path / "calls").read_text().splitlines()
     assert started.endswith(f"/scripts/torchrun.sh {small_study} seeds=[5, 6] --arm no_code --seed 5")
     assert ending == ["scancel --signal=TERM 7_3", "saved", "scontrol requeue 7_3"]
