@@ -52,8 +52,12 @@ class _Replica(DistributedDataParallel):
 
     def __init__(self, network: Network) -> None:
         self.hooks: list[Callable] = []
-        sharing = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        sharing = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=True
+        )
         super().__init__(network.config, sharing, network)
+        network.config.no_sync_func = self.no_sync  # only the last backward pass reduces
+        network.config.finalize_model_grads_func = _finish_gradients
 
     def _make_backward_post_hook(self, param: nn.Parameter) -> Callable:
         self.hooks.append(super()._make_backward_post_hook(param))
@@ -88,7 +92,6 @@ class MegatronEngine:
             # Megatron makes the routers' weights on the host.
             network = Network(config, vocab_size, settings.seq_len, plan).to(world.device)
             self.model = _Replica(network)
-            network.config.finalize_model_grads_func = _finish_gradients
             adam = OptimizerConfig(
                 lr=settings.lr,
                 adam_beta1=settings.betas[0],

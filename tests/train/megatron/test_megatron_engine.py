@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -82,6 +83,30 @@ def test_the_engines_agree_over_20_steps(runs, settings):
 def test_experts_on_two_ranks_agree_over_20_steps(runs, on_ranks):
     expected, run = runs(expert=2)
     assert on_ranks(2, run.train) == [0, 0]
+    assert_alike(run, expected)
+
+
+def test_gradients_are_reduced_during_the_last_backward_pass(runs, on_ranks, monkeypatch):
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Bucket
+    from moemix.train.megatron import engine
+
+    start, early = Bucket.start_grad_sync, []
+
+    def watched(bucket, **options):
+        early.append(torch._C._current_graph_task_id() >= 0)
+        start(bucket, **options)
+
+    def train():
+        run.train()
+        buckets = early.count(False)  # Megatron spends the first step on learning when each is ready
+        assert buckets > 3 and early == [False] * buckets + [True] * 5 * buckets
+
+    small = partial(engine.DistributedDataParallelConfig, bucket_size=5000)
+    monkeypatch.setattr(engine, "DistributedDataParallelConfig", small)
+    monkeypatch.setattr(Bucket, "start_grad_sync", watched)
+    # So many experts that some get no token in a pass.
+    expected, run = runs(SHORT, "train.micro_batch=1", "train.recompute=true", "model.experts=16", expert=2)
+    assert on_ranks(2, train) == [0, 0]
     assert_alike(run, expected)
 
 
@@ -195,7 +220,10 @@ def test_the_check_finds_gradients_of_the_wrong_scale(run_of, monkeypatch, part,
     from moemix.launch import engine_check
     from moemix.train.megatron import engine
 
-    def halve(models, *_, **__):
+    finish = engine._finish_gradients
+
+    def halve(models, *others, **options):
+        finish(models, *others, **options)
         for name, parameter in models[0].named_parameters():
             parameter.main_grad *= 0.5 if part in name else 1
 
