@@ -11,8 +11,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from .errors import UserError
+from .files import NO_ROOM, locked, remove
 
 VERSION = 1
+
+
+@contextmanager
+def work_folder(out: Path) -> Iterator[Path]:
+    """A hidden folder beside `out`, with one writer. It outlasts only a stopped job that finished a piece."""
+    folder = out.absolute().with_name(f".{out.absolute().name}.work")
+    with locked(folder):
+        try:
+            yield folder
+        except BaseException as error:
+            if not any(folder.glob("[!.]*")):
+                remove(folder)
+            if isinstance(error, OSError) and error.errno in NO_ROOM:  # name what the user knows
+                error.filename = out if folder.name in str(error.filename or folder) else error.filename
+            raise
+        remove(folder)
 
 
 class Cache:
@@ -31,7 +48,6 @@ class Cache:
                 raise UserError(
                     f"{path}: has format version {found}, and this moemix reads version {VERSION}"
                 )
-            database.execute("PRAGMA journal_mode = TRUNCATE")  # WAL does not work on a cluster's shared disk
             database.execute("CREATE TABLE IF NOT EXISTS results (name BLOB PRIMARY KEY, value TEXT)")
             database.execute(f"PRAGMA user_version = {VERSION}")
 

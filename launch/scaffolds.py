@@ -15,7 +15,7 @@ import numpy as np
 
 from ..common.arrays import save_array
 from ..common.errors import UserError
-from ..common.files import atomic, digest, make_once
+from ..common.files import atomic, damaged, digest, make_once
 from ..common.progress import note
 from ..common.workers import write_missing
 from ..data_mix.arms import exact
@@ -154,7 +154,14 @@ def _scores(classifier: Classifier, corpus: Corpus, pool: Pool, folder: Path) ->
     paths = [stored / f"{part[0]}-{part[-1]}.npy" for part in parts]
     work = partial(_score_part, classifier, corpus, pool)
     write_missing(work, parts, paths, f"Scoring {pool.name}", "documents", len)
-    return np.concatenate([np.empty(0), *map(np.load, paths)])
+    return np.concatenate([np.empty(0), *map(_stored_scores, paths, parts)])
+
+
+def _stored_scores(path: Path, part: np.ndarray) -> np.ndarray:
+    try:
+        return np.load(path).reshape(len(part))
+    except (ValueError, EOFError):
+        raise damaged(path) from None
 
 
 def _score_part(classifier: Classifier, corpus: Corpus, pool: Pool, indices: np.ndarray, path: Path) -> None:

@@ -12,7 +12,7 @@ from ..common.errors import UserError
 from ..common.overlap import BenchmarkIndex
 from ..common.pages import COLOURS, figure, inline, svg, write_page
 from ..common.progress import progress
-from ..common.records import find_files, read_records
+from ..common.records import find_files, read_records, refuse_empty
 from ..common.syntax import require_parsers
 from . import structure
 from .classifier import END, Classifier
@@ -33,7 +33,9 @@ class Document(NamedTuple):
 
 def read_documents(sources: Sequence[str | Path], text_field: str | None = None) -> Iterator[Document]:
     """A record's source is its `source` field, or else its file."""
-    for file in [file for source in sources for file in find_files(source)]:
+    files = [file for source in sources for file in find_files(source)]
+    refuse_empty(files, ", ".join(map(str, sources)))
+    for file in files:
         for record in read_records(file):
             key = record.key("source")
             yield Document(record.text(text_field), str(record.fields[key] if key else file), record.place)
@@ -56,8 +58,9 @@ def write_audit(
         raise UserError(f"{out}: the audit is a web page, so end its name in .html")
     if top is None and tau is None:
         tau = classifier.about["validation"]["tau"]
+    scorer = classifier.scorer  # a damaged one is refused before the long read
     sample, total = _reservoir(documents, samples)
-    scores = classifier.score(document.text for document in sample)
+    scores = scorer.score(document.text for document in sample)
     picked = pick(scores, top, tau)
     measures, flags = _inspect(sample, benchmarks or {})
     figures: dict[str, Any] = {
@@ -78,7 +81,7 @@ def write_audit(
     }  # fmt: skip
     write_page(
         Path(out), TEMPLATE, **figures, classifier=classifier, benchmarks=bool(benchmarks),
-        features=_strongest(classifier), kinds=structure.KINDS, window=structure.WINDOW,
+        features=_strongest(scorer.weights), kinds=structure.KINDS, window=structure.WINDOW,
         examples=examples, example_characters=EXAMPLE_CHARACTERS,
         charts=_charts(scores, picked, figures["tau"], classifier.about["validation"]["curve"]),
     )  # fmt: skip
@@ -141,10 +144,8 @@ def _sources(sample: Sequence[Document], picked: np.ndarray) -> list[tuple[str, 
     )
 
 
-def _strongest(classifier: Classifier) -> list[tuple[tuple[str, float], tuple[str, float]]]:
-    ranked = sorted(
-        (item for item in classifier.scorer.weights.items() if item[0] != END), key=lambda item: item[1]
-    )
+def _strongest(weights: dict[str, float]) -> list[tuple[tuple[str, float], tuple[str, float]]]:
+    ranked = sorted((item for item in weights.items() if item[0] != END), key=lambda item: item[1])
     return list(zip(ranked[::-1][:FEATURES_SHOWN], ranked[:FEATURES_SHOWN], strict=True))
 
 

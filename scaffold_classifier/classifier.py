@@ -1,6 +1,9 @@
 """A trained classifier: a standard fastText file, with its feature settings beside it."""
 
 import hashlib
+import json
+import re
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -21,6 +24,9 @@ MODEL, ABOUT = "model.bin", "classifier.json"
 POSITIVE, NEGATIVE = "__label__positive", "__label__negative"
 END = "</s>"  # fastText closes every line with this word
 BATCH_CHARACTERS = 2**20
+# Of a fastText file: magic number, version, dim, wordNgrams, loss, model, bucket, maxn, and the dictionary's
+# entries, words, labels and pruned words.
+HEADER = struct.Struct("<3i16x4i4xi12x3i8xq")
 
 T = TypeVar("T")
 
@@ -39,9 +45,30 @@ def batches(items: Iterable[T], text: Callable[[T], str] = str) -> Iterator[list
     return batched(items, BATCH_CHARACTERS, lambda item: len(text(item)) + 256)  # even an empty one costs
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def is_whole(model: bytes) -> bool:
+    """Whether this is all of a fastText file with two labels, softmax, whole words and sane weights.
+
+    fastText ignores a failed write and trusts what it reads: a cut or altered file takes all memory,
+    or makes it write out of bounds.
+    """
+    if len(model) < HEADER.size:
+        return False
+    magic, version, dim, *recipe, entries, words, labels, pruned = HEADER.unpack_from(model)
+    if (magic, version, *recipe, entries, labels, pruned) != (793712314, 12, 1, 3, 3, 0, 0, words + 2, 2, -1):
+        return False
+    entry = rb"(?:[^\0]++\0.{8}%c){%d}+"  # a word, its count, and whether it is a label
+    dictionary = re.compile(entry % (0, max(words, 0)) + entry % (1, 2), re.DOTALL).match(model, HEADER.size)
+    if not dictionary or min(words, dim) < 1:
+        return False
+    end = dictionary.end()
+    for rows in (words, labels):
+        shape = struct.pack("<?2q", False, rows, dim)  # not quantized
+        start, end = end + len(shape), end + len(shape) + 4 * rows * dim
+        if end > len(model) or not model.endswith(shape, 0, start):
+            return False
+        if not abs(np.frombuffer(model, "<f4", rows * dim, start)).max() < 1e9:  # NaN fails too
+            return False
+    return end == len(model)
 
 
 class Scorer:
@@ -56,7 +83,7 @@ class Scorer:
     def weights(self) -> dict[str, float]:
         """Each feature's log-odds. A text's are the mean over its known features and END."""
         weights = self.model.get_input_matrix() @ self._direction
-        return dict(zip(self.model.words, weights.tolist(), strict=True))
+        return dict(zip(self.model.get_words(on_unicode_error="replace"), weights.tolist(), strict=True))
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -74,9 +101,16 @@ class Scorer:
         return (vectors * self._direction).sum(axis=1)  # a matrix product's last digit depends on the batch
 
 
+class _Point(BaseModel):
+    tau: float
+    accuracy: float
+    precision: float | None
+    recall: float
+
+
 class _Validation(BaseModel):
     tau: float
-    curve: list[dict[str, float | None]]
+    curve: list[_Point]
 
 
 class _About(BaseModel):
@@ -92,11 +126,12 @@ class Classifier:
 
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
-        if not (self.folder / ABOUT).is_file():
-            raise UserError(f"{folder}: has no {ABOUT}; give a folder written by `moemix scaffold train`")
+        for name in (ABOUT, MODEL):
+            if not (self.folder / name).is_file():
+                raise UserError(f"{folder}: has no {name}; give a folder written by `moemix scaffold train`")
         self.about = read_json(self.folder / ABOUT, VERSION)
         try:
-            self.features = _About.model_validate(self.about).features
+            self.features = _About.model_validate_json(json.dumps(self.about), strict=True).features
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
@@ -116,10 +151,10 @@ def _load(path: Path, sha256: str, features: Features) -> Scorer:
     require("scaffold", "fasttext")
     import fasttext
 
-    # fastText's loader does not check for the end of the file, so a cut one must never reach it.
-    if checksum(path) == sha256:
-        with suppress(ValueError):  # not fastText's format, or other labels
+    if hashlib.sha256(content := path.read_bytes()).hexdigest() == sha256 and is_whole(content):
+        with suppress(ValueError, LookupError):  # other labels, or other words
             scorer = Scorer(fasttext.load_model(str(path)), features)
+            scorer.score([""])  # which looks up every feature
             # Other features would give nonsense silently. Only `structure` training zeroes END.
             if scorer.model[END].any() == (features == "plain"):
                 return scorer

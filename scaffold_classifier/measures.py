@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from ..common.syntax import LANGUAGES, PHP_TAG, parse_exactly
+from ..common.programs import find_program
 
 SYMBOL = re.compile(r"[^\w\s.,:;?!'\"“”‘’。，、：；？！]|_")
 RELATION = re.compile(
@@ -11,9 +11,7 @@ RELATION = re.compile(
 )
 FENCE = re.compile(r"^```.*$", re.MULTILINE)
 STATEMENTS = re.compile(r"(?:^[^$\\\n]*[)\]\d];[ \t\r]*\n){3}", re.MULTILINE)
-PYTHON_LINE = re.compile(r"^[ \t]*(?:(?:def|class|import) \w|[\w.]+(?:\(| = ))", re.MULTILINE)
-BRACED_LINE = re.compile(r"^[^\\\n]*[;{][ \t\r]*$", re.MULTILINE)
-MIN_NODES = 20  # a lone word or number is a program in several languages
+MIN_PROGRAM = 20  # non-blank bytes; a lone equation is a program in several languages
 
 
 def symbol_density(text: str) -> float:
@@ -42,18 +40,8 @@ MEASURES: dict[str, Callable[[str], float]] = {
 
 def is_program(text: str) -> bool:
     """Whether all of it, less any Markdown fences, parses in one of the ten languages."""
-    text = FENCE.sub("", text)
-    source = text.encode(errors="replace")
-    # A failed parse takes a millisecond, so a language is tried only if the text has a line that may be its.
-    likely = {"python": PYTHON_LINE.search(text)}
-    braced = BRACED_LINE.search(text)
-    for language in LANGUAGES:
-        if language == "php" and PHP_TAG.search(source.lstrip(), 1):
-            continue  # PHP takes any text before its opening tag for a page's
-        tree = parse_exactly(source, language) if likely.get(language, braced) else None
-        if tree and tree.root_node.descendant_count >= MIN_NODES:
-            return True
-    return False
+    program = find_program(FENCE.sub("", text))
+    return bool(program and not program.error_share and program.size >= MIN_PROGRAM)
 
 
 def holds_code(text: str) -> bool:

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..common.files import atomic, digest, locked, refuse_overwrite, remove
+from ..common.cache import work_folder
+from ..common.files import atomic, digest, refuse_overwrite
 from ..common.parts import PART_BYTES, Part, split_files
 from ..common.progress import note
 from ..common.records import check_output, find_files, refuse_empty, write_records
@@ -29,10 +30,10 @@ def score_files(
     check_output(out)
     refuse_empty(files, ", ".join(map(str, sources)))
     parts = split_files(files, part_bytes)
-    folder = out.with_name(f".{out.name}.parts")
-    # Each part is compressed as `out` is: gzip, zstd, bzip2 and xz streams may all be joined end to end.
-    paths = [folder / f"{digest([classifier.identity, text_field, part.key])}{out.suffix}" for part in parts]
-    with locked(folder):
+    names = [digest([classifier.identity, text_field, part.key]) for part in parts]
+    with work_folder(out) as folder:
+        # Each part is compressed as `out` is: gzip, zstd, bzip2 and xz streams may all be joined end to end.
+        paths = [folder / f"{name}{out.suffix}" for name in names]
         if done := sum(path.exists() for path in paths):
             note(f"{done:,} of {len(parts):,} parts are scored already")
         work = partial(_score_part, classifier, text_field)
@@ -41,7 +42,6 @@ def score_files(
             for path in paths:
                 with path.open("rb") as file:
                     shutil.copyfileobj(file, joined, 2**20)
-        remove(folder)
 
 
 def _score_part(classifier: Classifier, text_field: str | None, part: Part, path: Path) -> None:

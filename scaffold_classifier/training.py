@@ -1,16 +1,20 @@
 """Training the classifier."""
 
+import errno
+import hashlib
 import random
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..common.cache import work_folder
 from ..common.errors import UserError, require
-from ..common.files import PARTIAL, locked, publish, remove, write_json
+from ..common.files import PARTIAL, publish, remove, write_json
 from ..common.progress import note, progress
-from ..common.records import find_files, read_records
+from ..common.records import find_files, read_records, refuse_empty
+from ..common.threads import ordered_map
 from .classifier import (
     ABOUT,
     END,
@@ -20,8 +24,8 @@ from .classifier import (
     VERSION,
     Classifier,
     Scorer,
-    checksum,
     feature_lines,
+    is_whole,
 )
 from .metrics import validate
 from .sampling import Span, Split, Spool, draw
@@ -40,6 +44,7 @@ ROWS_AT_ONCE = 2000
 def read_texts(sources: Sequence[str | Path], text_field: str | None = None) -> Iterator[str]:
     """The texts of files, folders or globs. A missing one is refused before any is read."""
     files = [file for source in sources for file in find_files(source)]
+    refuse_empty(files, ", ".join(map(str, sources)))
     return (record.text(text_field) for file in files for record in read_records(file))
 
 
@@ -62,11 +67,8 @@ def train_classifier(
     if maths:
         classes["maths_validation"] = {"worked": maths[0], "expository": maths[1]}
     target = out.resolve()
-    work = target.with_name(f".{target.name}.training")
-    with ExitStack() as stack:
-        stack.enter_context(locked(work))  # which clears the examples that a killed run left
-        stack.callback(remove, work)
-        scratch = work / PARTIAL
+    with work_folder(target) as work:
+        scratch = work / PARTIAL  # which the lock clears after a killed run
         scratch.mkdir()
         with tempfile.TemporaryFile(dir=scratch) as file:
             spool = Spool(file)
@@ -75,9 +77,9 @@ def train_classifier(
             }
             scorer = _fit(list(splits.values()), spool, settings, scratch / "train.txt")
             figures = {key: _validate(scorer, split, spool) for key, split in splits.items()}
-        _save(scorer, scratch / MODEL)
+        sha256 = _save(scorer, scratch / MODEL)
         about = settings.model_dump(include=set(ClassifierSettings.model_fields))
-        write_json(scratch / ABOUT, about | {"sha256": checksum(scratch / MODEL)} | figures, VERSION)
+        write_json(scratch / ABOUT, about | {"sha256": sha256} | figures, VERSION)
         remove(target)
         publish(scratch, target)
     return Classifier(target)
@@ -131,7 +133,8 @@ def _fit(splits: Sequence[Split], spool: Spool, settings: ClassifierSettings, pa
                 file.writelines(f"{label} {line}\n" for label, line in lines)
                 advance(len(texts))
     note(f"Training fastText on {rounds * len(rows):,} examples")
-    model = fasttext.train_supervised(str(path), seed=settings.seed, **FASTTEXT)
+    fit = partial(fasttext.train_supervised, seed=settings.seed, **FASTTEXT)
+    (model,) = ordered_map(fit, [str(path)], 1, 1)  # in a thread, as it would not heed Ctrl-C
     path.unlink()
     if cut:
         # The word that ends each line has learnt to count a snippet's tokens, and would lift short texts.
@@ -154,11 +157,9 @@ def _validate(scorer: Scorer, split: Split, spool: Spool) -> dict[str, Any]:
     }
 
 
-def _save(scorer: Scorer, path: Path) -> None:
-    """fastText ignores a failed write, so look for the output matrix, with which a whole file ends."""
+def _save(scorer: Scorer, path: Path) -> str:
+    """Returns the file's SHA-256."""
     scorer.model.save_model(str(path))
-    end = scorer.model.get_output_matrix().tobytes()
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(end), 0))
-        if file.read() != end:
-            raise UserError(f"{path.parent.parent}: the classifier was not written whole; is the disk full?")
+    if not is_whole(content := path.read_bytes()):
+        raise OSError(errno.ENOSPC, "the classifier was not written whole; is the disk full?")
+    return hashlib.sha256(content).hexdigest()

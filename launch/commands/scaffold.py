@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from ...common.errors import UserError
 from .arguments import TextField, Workers
 
 app = typer.Typer()
@@ -46,27 +47,18 @@ def train(
     text_field: TextField = None,
 ) -> None:
     """Train the classifier, and print its validation figures."""
-    from pydantic import ValidationError
-
-    from ...common.errors import UserError
+    from ...common.settings import from_options
     from ...scaffold_classifier.settings import ClassifierSettings
     from ...scaffold_classifier.training import describe, read_texts, train_classifier
 
-    try:
-        settings = ClassifierSettings.model_validate({"features": features, "samples": samples, "seed": seed})
-    except ValidationError:
-        raise UserError(f"--samples {samples}: expected a count, such as 5000 or 200k") from None
+    settings = from_options(ClassifierSettings, {"features": features, "samples": samples, "seed": seed})
     if bool(worked) != bool(expository):
         raise UserError(
             "give both --worked and --expository: one alone would only teach what maths looks like"
         )
-    maths = (
-        (read_texts(worked, text_field), read_texts(expository, text_field))
-        if worked and expository
-        else None
-    )
-    texts = read_texts(positive, text_field), read_texts(negative, text_field)
-    print(describe(train_classifier(*texts, out, settings, maths)))
+    texts = [read_texts(files, text_field) for files in (positive, negative, worked, expository) if files]
+    maths = (texts[2], texts[3]) if worked else None
+    print(describe(train_classifier(texts[0], texts[1], out, settings, maths)))
 
 
 @scaffold.command()
@@ -104,7 +96,6 @@ def audit(
     text_field: TextField = None,
 ) -> None:
     """Write a page that compares the picked documents with the others."""
-    from ...common.errors import UserError
     from ...scaffold_classifier.audit import read_documents, write_audit
     from ...scaffold_classifier.classifier import Classifier
     from ..contamination import load_benchmarks

@@ -205,3 +205,15 @@ def test_the_commands_and_a_study_that_is_given_their_classifier(file, tmp_path)
     assert not any("=" in text for text in data.corpus.texts(picked))
     assert f"{len(picked)} of " in command("audit", file, *given, "--out", page)
     assert "math/told" in page.read_text()
+
+
+def test_damaged_scores_are_named(file):
+    stored = next(load_study(file).data_folder.glob("scaffolds/scores-*/*.npy"))
+    whole = stored.read_bytes()
+    try:
+        for size in (0, len(whole) - 8):
+            stored.write_bytes(whole[:size])
+            with pytest.raises(UserError, match=f"{stored.name}: is cut off or damaged; delete"):
+                planned(file, "scaffolds.top=0.123")
+    finally:
+        stored.write_bytes(whole)

@@ -22,6 +22,7 @@ def test_measures():
         ("\\item first of all;\n\\item the second;\n\\item a third;\n", False, False),
         ("Here is how to do it:\n<?php\n$a = f(1, 2, 3) + g(4, 5, 6);\n", False, False),
         ("42", False, False),
+        ("x = f(2)", False, False),
     ],
 )
 def test_source_code_is_told_from_maths(text, program, block):

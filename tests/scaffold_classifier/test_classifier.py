@@ -1,10 +1,12 @@
+import hashlib
 import json
 import shutil
+import struct
 
 import fasttext
 import pytest
 from moemix.common.errors import UserError
-from moemix.scaffold_classifier.classifier import POSITIVE, Classifier, checksum, feature_lines
+from moemix.scaffold_classifier.classifier import POSITIVE, Classifier, feature_lines, is_whole
 
 
 def test_scores_are_those_of_fasttext_on_the_stored_file(classifier, texts):
@@ -48,14 +50,22 @@ def test_a_folder_put_together_by_hand_is_refused(classifier, tmp_path):
     folder = shutil.copytree(classifier.folder, tmp_path / "copy")
 
     def refused(message, **changes):
-        about = classifier.about | {"version": 1, "sha256": checksum(folder / "model.bin")} | changes
+        sha256 = hashlib.sha256((folder / "model.bin").read_bytes()).hexdigest()
+        about = classifier.about | {"version": 1, "sha256": sha256} | changes
         (folder / "classifier.json").write_text(json.dumps(about))
         with pytest.raises(UserError, match=message):
             Classifier(folder).score(["text"])
 
     refused(r"validation\.tau", validation={})
+    refused(r"validation\.tau", validation={"tau": "0.5", "curve": []})
+    refused(r"validation\.curve", validation={"tau": 0.5, "curve": [{}]})
     refused("features: .*'plain'", features="words")
     refused("is not the", features="plain" if classifier.features == "structure" else "structure")
+    model = (folder / "model.bin").read_bytes()
+    strange = [model.replace(b"w_w_w\0", b"hello\0")] if classifier.features == "structure" else []
+    for content in (model[:-70], *strange):
+        (folder / "model.bin").write_bytes(content)
+        refused("is damaged")
     (tmp_path / "lines.txt").write_text("__label__code a b\n__label__prose c d\n")
     fasttext.train_supervised(str(tmp_path / "lines.txt"), thread=1, verbose=0).save_model(
         f"{folder}/model.bin"
@@ -63,3 +73,19 @@ def test_a_folder_put_together_by_hand_is_refused(classifier, tmp_path):
     refused("is not the")
     (folder / "model.bin").write_text("a pointer to a large file")
     refused("is not the")
+
+
+def test_no_cut_or_misshapen_file_would_reach_fasttexts_loader(classifiers, tmp_path):
+    model = (classifiers["plain"].folder / "model.bin").read_bytes()
+    assert is_whole(model)
+    assert not any(is_whole(model[:size]) for size in range(0, len(model), 7))
+    assert not is_whole(model + b"\0") and not is_whole(model[:-4] + struct.pack("<f", float("nan")))
+    # dim, wordNgrams, loss, model, bucket, maxn; entries, words, labels, pruned words; the output's shape
+    for place in (8, 28, 32, 36, 40, 48, 64, 68, 72, 84, len(model) - 80, len(model) - 72):
+        for number in (-2, 5, 2**31 - 1):
+            assert not is_whole(model[:place] + struct.pack("<i", number) + model[place + 4 :])
+    (tmp_path / "lines.txt").write_text("__label__positive a b\n__label__negative c d\n")
+    for options, usable in (({"dim": 3}, True), ({"wordNgrams": 2, "bucket": 9}, False)):
+        other = fasttext.train_supervised(str(tmp_path / "lines.txt"), thread=1, verbose=0, **options)
+        other.save_model(str(tmp_path / "other.bin"))
+        assert is_whole((tmp_path / "other.bin").read_bytes()) == usable

@@ -81,7 +81,20 @@ def test_a_record_without_text_is_named(classifiers, tmp_path):
     write_records(tmp_path / "in.jsonl", [{"text": "fine"}, {"text": None}])
     with pytest.raises(UserError, match=r"in\.jsonl:2"):
         score_files(classifiers["plain"], [tmp_path / "in.jsonl"], tmp_path / "out.jsonl")
-    assert not (tmp_path / "out.jsonl").exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
+
+
+def test_a_full_disk_names_the_output_and_costs_no_finished_part(
+    classifiers, records, tmp_path, disk_full_at
+):
+    arguments = classifiers["plain"], [tmp_path / "in.jsonl"], tmp_path / "out.jsonl"
+    for room in (100, 8000):  # for no part, and for each part but not for all joined
+        with pytest.raises(OSError) as error, disk_full_at(room):
+            score_files(*arguments, workers=1, part_bytes=4000)
+        assert str(error.value.filename) == str(arguments[2]) and not arguments[2].exists()
+        assert bool(list(tmp_path.glob(".*/*.jsonl"))) == (room > 100)
+    score_files(*arguments, workers=1, part_bytes=4000)
+    assert written(arguments[2]) == expected(arguments[0], records)
 
 
 def test_an_empty_input_is_refused(classifiers, tmp_path):
@@ -93,5 +106,5 @@ def test_an_empty_input_is_refused(classifiers, tmp_path):
 def test_a_classifier_that_a_full_disk_cut_off_is_noticed(tmp_path, classifiers, disk_full_at):
     folder = classifiers["plain"].folder
     scorer = SimpleNamespace(model=fasttext.load_model(str(folder / MODEL)))
-    with pytest.raises(UserError, match="not written whole"), disk_full_at(1000):
+    with pytest.raises(OSError, match="not written whole"), disk_full_at(1000):
         training._save(scorer, tmp_path / MODEL)

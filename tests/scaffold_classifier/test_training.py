@@ -1,5 +1,7 @@
 import random
+import signal
 import tempfile
+import threading
 
 import numpy as np
 import pytest
@@ -105,8 +107,8 @@ def test_bad_input_is_refused_and_nothing_is_lost(texts, tmp_path):
 
 
 def test_a_rerun_clears_what_a_killed_run_left_and_a_failed_one_keeps_the_old_classifier(texts, tmp_path):
-    (tmp_path / ".c.training" / PARTIAL).mkdir(parents=True)
-    (tmp_path / ".c.training" / PARTIAL / "train.txt").write_text("examples")
+    (tmp_path / ".c.work" / PARTIAL).mkdir(parents=True)
+    (tmp_path / ".c.work" / PARTIAL / "train.txt").write_text("examples")
     made = train_classifier(texts.code(20), texts.prose(20), tmp_path / "c")
     with pytest.raises(UserError, match="repeats a training one"):
         train_classifier(texts.code(20), [f"{texts.prose(1)[0]} {n}" for n in range(20)], tmp_path / "c")
@@ -143,3 +145,21 @@ def test_the_figures_are_of_documents_that_did_not_set_the_threshold():
     assert figures["precision"] == 2250 / 2252
     assert figures["accuracy"] == (2250 + 2498) / 5000
     assert figures["curve"][-1]["precision"] is None
+
+
+def test_ctrl_c_does_not_wait_for_fasttext(texts, tmp_path, monkeypatch):
+    released, waited = threading.Event(), []
+
+    def deaf(*_, **__):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        waited.append(released.wait(5))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    monkeypatch.setattr("fasttext.train_supervised", deaf)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train_classifier(texts.code(20), texts.prose(20), tmp_path / "c")
+    signal.signal(signal.SIGINT, before)
+    assert not waited and not list(tmp_path.iterdir())
+    released.set()
