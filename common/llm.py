@@ -20,7 +20,7 @@ from pydantic import Field, field_validator
 
 from .cache import Cache
 from .errors import UserError, require
-from .progress import short
+from .progress import note, short
 from .settings import Count, Settings
 from .threads import ordered_map
 
@@ -47,7 +47,7 @@ class LLMSettings(Settings):
     max_tokens: Count = 4096
     temperature: float | None = Field(None, ge=0)  # None leaves it to the server
     concurrency: int = Field(16, ge=1, le=1000)
-    timeout: float = Field(600, gt=0)
+    timeout: float = Field(600, gt=0, le=86_400)
     retries: int = Field(6, ge=0)
 
     @field_validator("server")
@@ -122,6 +122,7 @@ class LLM:
         self._lock = threading.Lock()
         self._asking: WeakValueDictionary[bytes, threading.Lock] = WeakValueDictionary()
         self._has_answered = False
+        self._limit = "max_tokens"  # many servers know no other name for it
 
     def estimate(self, prompts: Iterable[Prompt | Sample]) -> Estimate:
         """What `map` would cost. Sends nothing."""
@@ -152,12 +153,15 @@ class LLM:
 
     def map(self, prompts: Iterable[Prompt | Sample]) -> Iterator[Reply]:
         """The replies, in order. Raises UserError if the server is down or takes no request at all."""
-        faults, reply = 0, Reply()
+        faults, reply, told = 0, Reply(), set()
         for reply in ordered_map(self.complete, prompts, self.settings.concurrency, ahead=32):
             is_fault = reply.failure == "no answer" or (reply.detail and not self._has_answered)
             faults = faults + 1 if is_fault else 0
             if faults == MAX_FAULTS_IN_A_ROW:
                 break
+            if reply.detail and reply.failure not in told:
+                told.add(reply.failure)
+                note(f"The first request counted as {reply.failure!r}: {reply.detail}")
             yield reply
         if faults == MAX_FAULTS_IN_A_ROW or (faults and not self._has_answered):
             raise UserError(f"{self.settings.server}: {reply.detail}. Run again to go on from here")
@@ -191,14 +195,13 @@ class LLM:
     def _send(self, request: dict[str, Any]) -> Reply:
         import openai
 
-        # OpenAI's newer models take only the new name, and many other servers only the old.
-        is_openai = urlsplit(self.settings.server).hostname == "api.openai.com"
-        limit: dict[str, Any] = {
-            "max_completion_tokens" if is_openai else "max_tokens": self.settings.max_tokens
-        }
+        limit: dict[str, Any] = {self._limit: self.settings.max_tokens}
         try:
             content = self._client.chat.completions.with_raw_response.create(**request, **limit).content
         except openai.APIStatusError as error:
+            if "max_tokens" in limit and "Use 'max_completion_tokens'" in error.response.text:
+                self._limit = "max_completion_tokens"  # as OpenAI's reasoning models ask, wherever they run
+                return self._send(request)
             status = error.status_code
             detail = f"status {status}: {' '.join(self._hide_key(error.response.text).split())[:300]}"
             if status in (400, 413, 422):  # of this request, such as its length
@@ -208,9 +211,10 @@ class LLM:
             hint = f"Set {KEY_VARIABLE} to its key" if status in (401, 403) else "Check the address and model"
             raise UserError(f"{self.settings.server}: {detail}. {hint}") from None
         except openai.APIConnectionError as error:
-            return Reply(
-                failure="no answer", detail=self._hide_key(f"{error} {error.__cause__ or ''}").strip(". ")
-            )
+            detail = self._hide_key(f"{error} {error.__cause__ or ''}").strip(". ")
+            if type(error.__cause__).__name__.startswith("Connect"):  # no fault of this request's
+                raise UserError(f"{self.settings.server}: {detail}. Run again once it is up") from None
+            return Reply(failure="no answer", detail=detail)
         except UnicodeEncodeError:
             return Reply(failure="rejected", detail="the prompt holds half of a surrogate pair")
         try:
@@ -224,6 +228,7 @@ class LLM:
                 self.tokens[kind] += (completion.get("usage") or {}).get(kind) or 0
         choice = completion["choices"][0]
         text, ending = choice["message"].get("content") or "", choice.get("finish_reason")
+        text.encode()  # a ValueError if it holds half of a surrogate pair
         if thoughts := THOUGHTS.match(text):  # as a server with a reasoning parser would
             text = text[thoughts.end() :]
         if choice["message"].get("refusal") or ending == "content_filter" or REFUSAL.match(text):

@@ -1,11 +1,11 @@
 """`moemix codeio build` and `moemix codeio verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from . import llm_options
+from .llm_options import EstimateOnly, with_llm_options
 
 app = typer.Typer()
 codeio = typer.Typer(help="Build and check input/output prediction data.", no_args_is_help=True)
@@ -31,30 +31,22 @@ def verify(
 
 
 @codeio.command()
+@with_llm_options
 def build(
     source: Source,
     out: Annotated[Path, typer.Option(help="The folder to write.")],
-    server: llm_options.Server = None,
-    model: llm_options.Model = None,
     pairs: Annotated[int, typer.Option(min=2, max=1000, help="The most pairs for a function.")] = 10,
     revisions: Annotated[int, typer.Option(min=0, max=10, help="Rounds of revision.")] = 1,
     drop_wrong: Annotated[bool, typer.Option("--drop-wrong", help="Keep right answers only.")] = False,
     held_out: Annotated[float, typer.Option(min=0, max=1, help="The share of functions held out.")] = 0.05,
     seed: Annotated[int, typer.Option(help="For the input generators.")] = 0,
-    max_tokens: llm_options.MaxTokens = None,
-    temperature: llm_options.Temperature = None,
-    concurrency: llm_options.Concurrency = None,
-    timeout: llm_options.Timeout = None,
-    estimate: llm_options.EstimateOnly = False,
     workers: Workers = None,
+    estimate: EstimateOnly = False,
+    llm: Any = None,
 ) -> None:
     """Make CodeI/O and CodeI/O++ from raw Python. Functions in the unified form need no server."""
     from ...code_data.codeio import build as building
 
-    llm = llm_options.llm_settings(
-        server=server, model=model, max_tokens=max_tokens, temperature=temperature,
-        concurrency=concurrency, timeout=timeout,
-    )  # fmt: skip
     settings = building.BuildSettings(llm, pairs, revisions, drop_wrong, held_out, seed)
     if estimate:
         print(f"next stage: {building.estimate(source, out, settings, workers)}")

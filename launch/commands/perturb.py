@@ -2,27 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .arguments import Workers
-from .llm_options import (
-    Concurrency,
-    EstimateOnly,
-    MaxTokens,
-    Model,
-    Server,
-    Temperature,
-    Timeout,
-    llm_settings,
-)
+from .llm_options import EstimateOnly, with_llm_options
 
 app = typer.Typer()
 Seed = Annotated[int, typer.Option(min=0)]
 
 
 @app.command()
+@with_llm_options
 def perturb(
     kind: Annotated[str, typer.Argument(metavar="KIND")],
     source: Annotated[
@@ -34,13 +26,8 @@ def perturb(
     language: Annotated[str | None, typer.Option(help="The language, in place of the records' own.")] = None,
     workers: Workers = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    server: Server = None,
-    model: Model = None,
-    max_tokens: MaxTokens = None,
-    temperature: Temperature = None,
-    concurrency: Concurrency = None,
-    timeout: Timeout = None,
     estimate: EstimateOnly = False,
+    llm: Any = None,
 ) -> None:
     """Change one property of the code in each sample.
 
@@ -56,10 +43,6 @@ def perturb(
     from ..perturbing import make_job
 
     job = make_job(kind, seed, tokenizer, language)
-    llm = llm_settings(
-        server=server, model=model, max_tokens=max_tokens, temperature=temperature, concurrency=concurrency,
-        timeout=timeout,
-    )  # fmt: skip
     if estimate:
         print("A rule sends no requests" if job.kind in RULES else files.estimate(job, source, out, llm))
         return
@@ -70,6 +53,7 @@ def perturb(
 
 
 @app.command()
+@with_llm_options
 def instructions(
     code: Annotated[str, typer.Option(metavar="IN", help="Programming tasks. Their answers are not used.")],
     prose: Annotated[str, typer.Option(metavar="IN", help="General instructions, with answers.")],
@@ -78,22 +62,13 @@ def instructions(
         int | None, typer.Option(min=10, help="Samples in each set.  [default: one a task]")
     ] = None,
     seed: Seed = 0,
-    server: Server = None,
-    model: Model = None,
-    max_tokens: MaxTokens = None,
-    temperature: Temperature = None,
-    concurrency: Concurrency = None,
-    timeout: Timeout = None,
     estimate: EstimateOnly = False,
+    llm: Any = None,
 ) -> None:
     """Build two instruction sets of one size: answered in ten programming languages, and in prose."""
     from ...code_data.instructions import build_sets, estimate_sets
     from ...common.errors import UserError
 
-    llm = llm_settings(
-        server=server, model=model, max_tokens=max_tokens, temperature=temperature, concurrency=concurrency,
-        timeout=timeout,
-    )  # fmt: skip
     if not llm:
         raise UserError("the answers are written by a language model: name one with --server and --model")
     if estimate:

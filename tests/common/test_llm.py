@@ -65,6 +65,7 @@ def test_retries(client, llm_server, fault):
         ({"text": "half", "finish_reason": "abort"}, "no answer", False),
         ({"body": "<html>"}, "no answer", False),
         ({"body": '{"choices": []}'}, "no answer", False),
+        ({"text": "half of \ud83d"}, "no answer", False),
         ({"text": ["a list"]}, "no answer", False),
         ({"status": 429}, "no answer", False),
         ({"status": 400}, "rejected", False),
@@ -106,7 +107,26 @@ def test_one_bad_request_costs_one_reply_but_a_bad_server_stops_the_job(client, 
         deaf.bind(("127.0.0.1", 0))
         llm = client(server=f"http://127.0.0.1:{deaf.getsockname()[1]}", retries=0)
         with llm, pytest.raises(UserError, match="Connection"):
-            list(llm.map("z"))
+            list(llm.map("az"))  # the first is cached, and the second must not pass as one failed sample
+
+
+def test_the_cause_of_a_lost_sample_is_shown_once(client, llm_server, capsys):
+    llm_server.respond = lambda turns: (
+        "fine" if turns[0]["content"] == "a" else {"status": 400, "body": "long"}
+    )
+    with client(concurrency=1) as llm:
+        list(llm.map("abc"))
+    assert capsys.readouterr().err.count("status 400: long") == 1
+
+
+def test_a_reasoning_model_gets_its_limit_under_the_name_it_asks_for(client, llm_server):
+    refusal = {"status": 400, "body": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}
+    llm_server.respond = lambda _: refusal if "max_tokens" in llm_server.requests[-1] else "fine"
+    with client(concurrency=1, max_tokens=9) as llm:
+        assert list(llm.map("ab")) == [Reply("fine")] * 2
+        assert [request.get("max_completion_tokens") for request in llm_server.requests] == [None, 9, 9]
+        llm_server.respond = lambda _: refusal
+        assert llm.complete("c").failure == "rejected"
 
 
 def test_the_key_reaches_the_server_and_no_output(client, llm_server, monkeypatch, tmp_path):
@@ -146,6 +166,8 @@ def test_options(llm_server):
     assert llm_settings(server=None, model=None) is None
     for typed in (root, f"{root}/v1/", f"{root}/v1/chat/completions"):
         assert llm_settings(server=typed, model="m").server == llm_server.url
+    with pytest.raises(UserError, match="--timeout: "):
+        llm_settings(server=root, model="m", timeout=1e30)
     with pytest.raises(UserError, match="--server: is required"):
         llm_settings(model="m")
     for typed in (root.removeprefix("http://"), root.replace("//", f"//me:{KEY}@"), f"{root}?key={KEY}"):
