@@ -11,7 +11,7 @@ from ..common.errors import UserError
 from ..common.files import atomic, digest, read_json, refuse_overwrite, write_json
 from ..common.llm import LLM, Estimate, LLMSettings, Reply
 from ..common.printing import tallied
-from ..common.programs import find_program
+from ..common.programs import find_language
 from ..common.progress import note, progress
 from ..common.records import Record, find_files, read_records, write_records
 from ..common.syntax import LANGUAGES, language_named, require_parsers
@@ -58,16 +58,13 @@ SPECIFIC = re.compile(
 )
 # The categories that the paper leaves out.
 NOT_PROSE = re.compile(r"(?i)cod(e|ing)|program|agent|summari[sz]")
+MAX_TRIES = 10  # requests in a language for each answer wanted, lest one bad language cost without end
 Item = TypeVar("Item")
+Source = str | Path
 
 
 def build_sets(
-    code: str | Path,
-    prose: str | Path,
-    out: str | Path,
-    llm: LLMSettings,
-    size: int | None = None,
-    seed: int = 0,
+    code: Source, prose: Source, out: Source, llm: LLMSettings, size: int | None = None, seed: int = 0
 ) -> dict[str, Any]:
     """Write code.jsonl, prose.jsonl and report.json, and return the report. A stopped job goes on."""
     out = Path(out)
@@ -102,7 +99,7 @@ def build_sets(
         missing = ", ".join(language for language in LANGUAGES if not answers[language])
         raise UserError(f"{llm.model} gave no usable answer in {missing} (in all, {unused})")
     if each < quota:
-        note(f"The instructions ran out at {each:,} usable answers a language, not {quota:,} ({unused})")
+        note(f"The tries ran out at {each:,} usable answers a language, not {quota:,} ({unused})")
     records = [record for language in LANGUAGES for record in answers[language][:each]]
     Random(seed).shuffle(records)
     report |= {
@@ -126,12 +123,7 @@ def _is_report(path: Path) -> bool:
 
 
 def estimate_sets(
-    code: str | Path,
-    prose: str | Path,
-    out: str | Path,
-    llm: LLMSettings,
-    size: int | None = None,
-    seed: int = 0,
+    code: Source, prose: Source, out: Source, llm: LLMSettings, size: int | None = None, seed: int = 0
 ) -> Estimate:
     """What `build_sets` needs if every answer parses. Sends nothing."""
     tasks, _, quota, _ = _inputs(code, prose, size, seed)
@@ -145,7 +137,7 @@ def _estimate(client: LLM, tasks: Sequence[str], quota: int, seed: int) -> Estim
 
 
 def _inputs(
-    code: str | Path, prose: str | Path, size: int | None, seed: int
+    code: Source, prose: Source, size: int | None, seed: int
 ) -> tuple[list[str], list[list[dict[str, str]]], int, dict[str, Any]]:
     """The tasks and prose samples in a seeded order, the answers wanted in each language, and counts."""
     require_parsers("parsers,llm", "openai")
@@ -153,7 +145,7 @@ def _inputs(
         raise UserError(f"the size is shared among ten languages, so it cannot be {size:,}")
 
     def holds_code(text: str) -> bool:
-        return "```" in text or any(find_program(part) for part in (text, text.partition("\n\n")[2]) if part)
+        return "```" in text or any(find_language(part) for part in (text, text.partition("\n\n")[2]) if part)
 
     def task(record: Record) -> tuple[str, str, str | None]:
         text = to_prompt(record.fields).strip()
@@ -162,13 +154,10 @@ def _inputs(
     def sample(record: Record) -> tuple[list[dict[str, str]], str, str | None]:
         messages, category = to_messages(record.fields), record.fields.get(record.key("category") or "")
         answers = [turn["content"] for turn in messages if turn["role"] == "assistant"]
+        fault = None if answers and all(map(str.strip, answers)) else "empty"
         if NOT_PROSE.search(str(category)) or any(holds_code(turn["content"]) for turn in messages):
-            return messages, to_prompt(record.fields), "code or category"
-        return (
-            messages,
-            to_prompt(record.fields),
-            None if answers and all(map(str.strip, answers)) else "empty",
-        )
+            fault = "code or category"
+        return messages, to_prompt(record.fields), fault
 
     tasks, task_counts = _distinct(code, task, seed)
     samples, sample_counts = _distinct(prose, sample, seed)
@@ -183,7 +172,7 @@ def _inputs(
 
 
 def _distinct(
-    source: str | Path, read: Callable[[Record], tuple[Item, str, str | None]], seed: int
+    source: Source, read: Callable[[Record], tuple[Item, str, str | None]], seed: int
 ) -> tuple[list[Item], dict[str, int]]:
     """`read` gives an item, its request, and any reason to drop it. Case and spacing make no request new."""
     kept: dict[str, Item] = {}
@@ -205,11 +194,12 @@ def _requests(
     tasks: Sequence[str], quota: int, answers: dict[str, list[dict[str, str]]], asked: Counter[str], seed: int
 ) -> list[dict[str, str]]:
     """The next instructions, with their languages. Each language starts at its own tenth of the tasks."""
-    # Once one language has had every task, the others need no more answers than it has.
-    quota = min([quota, *(len(answers[name]) for name in LANGUAGES if asked[name] == len(tasks))])
+    most = min(len(tasks), MAX_TRIES * quota)
+    # Once one language has had all its tries, the others need no more answers than it has.
+    quota = min([quota, *(len(answers[name]) for name in LANGUAGES if asked[name] == most)])
 
     def of(number: int, language: str) -> Iterator[dict[str, str]]:
-        for turn in range(asked[language], min(asked[language] + quota - len(answers[language]), len(tasks))):
+        for turn in range(asked[language], min(asked[language] + quota - len(answers[language]), most)):
             task = tasks[(number * len(tasks) // len(LANGUAGES) + turn) % len(tasks)]
             template = Random(f"{seed} {language} {task}").choice(TEMPLATES)
             instruction = template.format(task=task, language=title(language))

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from ..code_data.perturb.kinds import VERSION
 from ..common.errors import UserError
-from ..common.files import atomic, digest, make_once, read_json, write_json
+from ..common.files import atomic, check_size, digest, make_once, read_json, write_json
 from ..common.printing import tallied
 from ..common.progress import note
 from ..common.workers import write_missing
@@ -59,6 +59,7 @@ def _build(corpus: Corpus, pool: Pool, kind: str, folder: Path, workers: int | N
     counts = sum((Counter(read_json(path / "counts.json", 1)) for path in folders), Counter[str]())
     entries = np.zeros(len(pool), ENTRY)
     for number, (part, path) in enumerate(zip(parts, folders, strict=True)):
+        check_size(path / "entries.bin", len(part) * ENTRY.itemsize)
         entries[part] = np.fromfile(path / "entries.bin", ENTRY)
         entries["shard"][part] = number
     # Without its comments, a document may be empty, or the very text of a held-out one.

@@ -12,7 +12,7 @@ from ...common.sandbox import Sandbox
 from .pairs import HASH_SEEDS
 from .stages import VERSION, BuildSettings, Estimated, Row, Stages
 
-SETS = ("functions", "prompts", "held_out", "direct", "codeio", "codeio_plus")
+SETS = ("functions", "prompts", "held_out", "held_out_direct", "direct", "codeio", "codeio_plus")
 OUTPUTS = (*(f"{name}.jsonl" for name in SETS), "counts.json")
 
 

@@ -64,10 +64,9 @@ def joined(row: Mapping[str, Any]) -> str:
     return "\n\nLet me try again.\n\n".join(f"{turn}\n\n{feedback}" for turn, feedback in turns(row))
 
 
-def direct(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The example whose response is the bare answer, and whose prompt asks for no more."""
-    prompt = "Reply with only".join(row["prompt"].rsplit(REASON, 1))
-    return example({**row, "prompt": prompt, "correct": True}, row["answer"])
+def bare(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The question, with a prompt that asks for the answer and no reasoning."""
+    return {**row, "prompt": "Reply with only".join(row["prompt"].rsplit(REASON, 1))}
 
 
 def example(row: Mapping[str, Any], response: str) -> dict[str, Any]:

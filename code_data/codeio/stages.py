@@ -21,7 +21,7 @@ from ...common.sandbox import Sandbox
 from ...common.threads import ordered_map
 from .functions import Dropped, examine
 from .pairs import make_pairs
-from .questions import conversation, direct, example, joined, questions
+from .questions import bare, conversation, example, joined, questions
 from .unify import REQUEST, parse_unified, read_sources
 
 Row = dict[str, Any]
@@ -68,7 +68,9 @@ class Stages:
         for name, held_out in (("prompts", False), ("held_out", True)):
             functions = (row for row in self.read("functions") if row["held_out"] == held_out)
             self.write(name, (question for function in functions for question in questions(function)))
-        self.write("direct", map(direct, self.read("prompts")))
+        self.write("held_out_direct", map(bare, self.read("held_out")))
+        direct = (example(bare(row) | {"correct": True}, row["answer"]) for row in self.read("prompts"))
+        self.write("direct", direct)
         if self.llm:
             self.respond()
         dropped = {stage: dict(reasons.most_common()) for stage, reasons in self.drops.items() if reasons}

@@ -12,6 +12,7 @@ from typing import Any
 from ...common.errors import UserError
 from ...common.files import digest
 from ...common.records import Record, read_records
+from ...common.syntax import language_of_path
 from .functions import MAX_CODE, Dropped, read_function
 
 REQUEST = """\
@@ -72,7 +73,8 @@ def read_sources(files: list[Path], drops: Counter[str]) -> Iterator[dict[str, A
         if not (key := record.key("content", "text", "code")):
             raise UserError(f"{record.place}: needs `content`, `text` or `refcode`, and has {record.names()}")
         code = record.text(key).strip()
-        language = record.fields.get(record.key("language", "lang") or "") or "python"
+        label = record.fields.get(record.key("language", "lang") or "")
+        language = label or language_of_path(str(record.fields.get("path"))) or "python"
         if not str(language).strip().lower().startswith("py"):
             drops["not Python"] += 1
         elif not 0 < len(code) <= MAX_CODE:

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...common.cache import Cache
+from ...common.cache import Cache, work_folder
 from ...common.errors import UserError
-from ...common.files import refuse_overwrite, remove
+from ...common.files import refuse_overwrite
 from ...common.progress import progress
-from ...common.records import Record, find_files, read_records, refuse_empty, write_records
+from ...common.records import Record, check_output, find_files, read_records, refuse_empty, write_records
 from ...common.sandbox import Sandbox
 from ...common.threads import ordered_map
 from ...common.values import same_value
@@ -27,13 +27,18 @@ def verify(source: str | Path, out: str | Path, workers: int | None = None) -> C
     """
     files, out = find_files(source), Path(out)
     refuse_overwrite(files, [out])
+    check_output(out)
     refuse_empty(files, source)
     pairs = sum(len(_function(record)["ios"]) for record in read_records(source))  # bad input stops us here
     counts: Counter[str] = Counter()
-    unfinished = out.parent / f".{out.name}.progress"
+    with (
+        work_folder(out) as work,
+        Sandbox(workers=workers, hash_seed=HASH_SEEDS) as sandbox,  # a seed that `build` has not used
+        Cache(work / "runs.sqlite", delay=1) as cache,
+        progress("verify", "pairs", pairs) as advance,
+    ):
 
-    def records(sandbox: Sandbox) -> Iterator[dict[str, Any]]:
-        with Cache(unfinished, delay=1) as cache, progress("verify", "pairs", pairs) as advance:
+        def records() -> Iterator[dict[str, Any]]:
             check = partial(_check, sandbox, cache)
             for record, results in ordered_map(check, read_records(source), sandbox.workers, ahead=512):
                 counts.update(status for status, _ in results)
@@ -43,10 +48,7 @@ def verify(source: str | Path, out: str | Path, workers: int | None = None) -> C
                     "reasons": [reason for _, reason in results],
                 }
 
-    with Sandbox(workers=workers, hash_seed=HASH_SEEDS) as sandbox:  # a seed that `build` has not used
-        write_records(out, records(sandbox))
-    for path in (unfinished, Path(f"{unfinished}-journal")):
-        remove(path)
+        write_records(out, records())
     return counts
 
 

@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xxhash import xxh3_128_hexdigest
-
+from ...common.cache import work_folder
 from ...common.errors import UserError
-from ...common.files import atomic, expand_home, read_json, remove, write_json
-from ...common.formats import RECORD_SUFFIXES, read_file, suffix
+from ...common.files import atomic, digest, expand_home, read_json, write_json
+from ...common.formats import RECORD_SUFFIXES, layout, read_file, suffix
 from ...common.parts import stamp
 from ...common.progress import note, progress
-from ...common.records import Record, find_files, refuse_empty, write_records
+from ...common.records import Record, check_output, find_files, refuse_empty, write_records
 from ...common.syntax import language_of_path
 from ...common.workers import map_ordered
 from .batches import Batch, Job, batched, by_model, by_rule, prompts
@@ -22,7 +21,7 @@ from .kinds import KINDS, VERSION
 from .summary import Summary
 
 if TYPE_CHECKING:
-    from ...common.llm import Estimate, LLMSettings
+    from ...common.llm import LLM, Estimate, LLMSettings
 
 REPLIES = ".replies.sqlite"  # beside the output, where readers of that folder pass it over
 
@@ -33,17 +32,13 @@ def perturb_files(
     """Write JSONL or, from source files, a source file or a folder of them. A stopped job goes on."""
     files, counts = _inputs(source), Counter[str]()
     as_sources = _check_output(files, source, out)
-    work = out.absolute().with_name(f".{out.absolute().name}.work")
-    with ExitStack() as stack:
+    with work_folder(out) as work, ExitStack() as stack:
         if KINDS[job.kind].generated:
-            from ...common.llm import LLM
-
-            note(str(estimate(job, source, out, llm)))
-            client = stack.enter_context(LLM(_named(llm, job), work.with_name(REPLIES)))
+            client = stack.enter_context(_client(job, out, llm))
+            note(str(client.estimate(prompts(job, map(job.sample, _records(files))))))
             batches = by_model(job, _records(files), client)
         else:
-            name = repr([VERSION, job.kind, job.seed, job.language, job.count_tokens, *map(stamp, files)])
-            step = partial(_stored, job, work / xxh3_128_hexdigest(name.encode()))
+            step = partial(_stored, job, work / digest([VERSION, repr(job), *map(stamp, files)]))
             batches = map_ordered(step, enumerate(batched(_records(files), job.batch_bytes)), workers)
         advance = stack.enter_context(progress(job.kind, "samples"))
 
@@ -57,22 +52,21 @@ def perturb_files(
             _write_sources(records(), expand_home(source), out)
         else:
             write_records(out, records())
-    remove(work)
     return Summary(job.kind, counts)
 
 
 def estimate(job: Job, source: str | Path, out: Path, llm: "LLMSettings | None") -> "Estimate":
     """The requests and tokens that a generated perturbation still needs. Sends nothing."""
-    from ...common.llm import LLM
-
-    with LLM(_named(llm, job), out.absolute().with_name(REPLIES)) as client:
+    with _client(job, out, llm) as client:
         return client.estimate(prompts(job, map(job.sample, _records(_inputs(source)))))
 
 
-def _named(llm: "LLMSettings | None", job: Job) -> "LLMSettings":
+def _client(job: Job, out: Path, llm: "LLMSettings | None") -> "LLM":
+    from ...common.llm import LLM
+
     if not llm:
         raise UserError(f"{job.kind} is written by a language model: name one with --server and --model")
-    return llm
+    return LLM(llm, out.absolute().with_name(REPLIES))
 
 
 def _inputs(source: str | Path) -> list[Path]:
@@ -90,10 +84,11 @@ def _inputs(source: str | Path) -> list[Path]:
 
 def _records(files: list[Path]) -> Iterator[Record]:
     for file in files:
-        for record in read_file(file):
-            if language_of_path(file.name) and b"\r\n" in (raw := file.read_bytes()) and b"\0" not in raw:
-                record.fields["text"] = raw.decode("utf-8-sig")  # the reader would change its line ends
-            yield record
+        if not language_of_path(file.name):
+            yield from read_file(file)
+            continue
+        next(read_file(file), None)  # which names a file that is no text, but would change its line ends
+        yield Record({"text": file.read_bytes().decode(layout(file)[1]), "path": str(file)}, f"{file}:1")
 
 
 def _check_output(files: list[Path], source: str | Path, out: Path) -> bool:
@@ -102,6 +97,7 @@ def _check_output(files: list[Path], source: str | Path, out: Path) -> bool:
     if target.is_relative_to(origin) or any(file.resolve().is_relative_to(target) for file in files):
         raise UserError(f"{out}: would overwrite or join the input; choose a place outside {source}")
     if suffix(out) in RECORD_SUFFIXES or not language_of_path(files[0].name):
+        check_output(out)
         return False
     if not origin.exists():
         raise UserError(f"{out}: a glob's files are written as records, so end the name in .jsonl")

@@ -9,6 +9,8 @@ from moemix.common.errors import UserError
 from moemix.common.llm import LLMSettings
 from moemix.common.records import read_records, write_records
 from moemix.common.syntax import LANGUAGES
+from moemix.launch.cli import app
+from typer.testing import CliRunner
 
 SOLUTIONS = dict.fromkeys(LANGUAGES, "int f() { return 1; }") | {
     "python": "f = 1", "javascript": "f = 1", "typescript": "f = 1", "php": "$f = 1;",
@@ -125,3 +127,18 @@ def test_both_missing_extras_are_named_at_once(arguments, monkeypatch):
     monkeypatch.setattr("moemix.common.errors.find_spec", lambda _: None)
     with pytest.raises(UserError, match=r"\[parsers,llm\]"):
         build_sets(*arguments)
+
+
+def test_a_language_that_always_fails_is_given_up(arguments, llm_server):
+    llm_server.respond = lambda messages: "No." if "PHP" in messages[-1]["content"] else solve(messages)
+    with pytest.raises(UserError, match=r"no usable answer in php \("):
+        build_sets(*arguments, size=10)
+    assert len(llm_server.requests) == 9 + 10
+
+
+def test_the_command_passes_on_its_options(arguments, llm_server):
+    code, prose, out, _ = arguments
+    options = ["--server", llm_server.url, "--model", "m", "--max-tokens", "2k", "--temperature", "0"]
+    line = ["instructions", "--code", code, "--prose", prose, "--out", out, "--size", 10, *options]
+    assert CliRunner().invoke(app, list(map(str, line))).exit_code == 0
+    assert {(request["max_tokens"], request["temperature"]) for request in llm_server.requests} == {(2000, 0)}

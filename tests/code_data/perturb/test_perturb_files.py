@@ -195,3 +195,10 @@ def test_an_empty_input_is_refused(run, tmp_path):
     with pytest.raises(UserError, match="holds no records"):
         run([])
     assert not (tmp_path / "out.jsonl.gz").exists()
+
+
+def test_a_source_file_that_looks_like_a_record_is_still_code(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.py").write_text(text := '{"text": "x = 1", "path": "../b.py"}\n')
+    perturb("strip-whitespace", tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / "out/a.py").read_text() == text.replace(": ", ":").replace(", ", ",").strip()
