@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from ..code_data.perturb.kinds import RULES
 from ..common.settings import SHORTHAND, Count, LocalPath, Name, Settings, load_settings, suggest
@@ -14,7 +14,7 @@ from ..data_mix.sources import Domain, HeldOut
 from ..data_mix.sweep import Sweep
 from ..data_mix.tokenizer import TokenizerSettings
 from ..eval.settings import EvalSettings, split_group
-from ..model.config import ModelConfig
+from ..model.config import ModelConfig, preset_named
 from ..scaffold_classifier.settings import ScaffoldSettings
 from ..train.settings import EngineSettings, TrainSettings
 
@@ -34,7 +34,7 @@ def as_list(value: Any) -> Any:
 def _preset(model: Any) -> str:
     if isinstance(model, dict):
         model = model.get("preset", model.get(SHORTHAND))
-    return str(getattr(model, "preset", model))
+    return preset_named(getattr(model, "preset", model))
 
 
 def check_folders(names: Iterable[str]) -> None:
@@ -65,10 +65,10 @@ def _no_seed_twice(seeds: list[int]) -> list[int]:
     return seeds
 
 
+# Always a list: `seeds: 3` could mean one seed or three.
 Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**31)]],
     Field(min_length=1, max_length=1000),
-    BeforeValidator(as_list),
     AfterValidator(_no_seed_twice),
 ]
 

@@ -19,6 +19,11 @@ PRESETS = {
 }
 
 
+def preset_named(typed: object) -> str:
+    """The preset's name as PRESETS spells it, if it has it. None is the default preset."""
+    return "tiny" if typed is None else str(typed).lower()
+
+
 class ModelConfig(Settings):
     """A preset, and any changes to it."""
 
@@ -42,7 +47,7 @@ class ModelConfig(Settings):
 
     @classmethod
     def expand(cls, values: dict[str, Any]) -> dict[str, Any]:
-        name = str(values.get("preset", "tiny")).lower()
+        name = preset_named(values.get("preset"))
         if name not in PRESETS:
             raise ValueError(f"unknown preset {name!r}; {suggest(name, PRESETS)}")
         return dict(zip(_SHAPE, PRESETS[name], strict=True)) | values | {"preset": name}

@@ -27,6 +27,8 @@ CONFIGS = Path(launch.__file__).parent / "configs"
         ("train.tokens=2 million", "is not a count"),
         ("train.routing_warmup_steps=13", "only 12 steps"),
         ("seeds=[1, 1]", "given twice"),
+        ("seeds=3", "seeds: expected a list"),
+        ("seeds=0,1,2", "seeds: expected a list"),
         ("branch_at=0.01", "leaves a phase empty"),
         ("compare=[[full, nocode]]", "did you mean 'no_code'"),
         ("primary=[bpb/maths]", "did you mean 'bpb/math'"),
@@ -50,6 +52,18 @@ def test_a_budget_is_rounded_down_to_whole_steps(small_study):
 def test_training_defaults_follow_the_preset(small_study):
     study = load_study(small_study, ["model=proxy", "model.experts=32", "train={tokens: 1B}"])
     assert (study.model.hidden, study.model.experts, study.train.seq_len) == (512, 32, 2048)
+
+
+@pytest.mark.parametrize("typed", ["model=Tiny", "model={experts: 4}", "models=[{experts: 4}, proxy]"])
+def test_they_follow_it_however_it_is_named(small_study, typed):
+    study = load_study(small_study, ["model=", typed, "train={tokens: 1B}"])
+    assert (study.train.seq_len, study.train.lr) == (256, 1e-3)
+    assert list(study.models) in ([], ["tiny-experts4", "proxy"])
+
+
+def test_a_missing_model_is_named_and_not_its_effects(small_study):
+    with pytest.raises(UserError, match="give either model"):
+        load_study(small_study, ["model=", "train={tokens: 50k}"])
 
 
 def test_models_are_crossed_with_arms_and_seeds(small_study):
