@@ -1,5 +1,6 @@
 """Errors that the user can mend."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,11 @@ def reported_errors() -> Iterator[None]:
     except (UserError, OSError, Stopped) as error:
         print(f"moemix: {describe(error)}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, Stopped) else 2)
+    except RuntimeError as error:  # which is how Path.resolve, before Python 3.13, reports a loop of links
+        if getattr(error.__context__, "errno", None) != errno.ELOOP:
+            raise
+        print(f"moemix: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def require(extra: str, *modules: str) -> None:

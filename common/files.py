@@ -61,6 +61,9 @@ def atomic(path: Path) -> Iterator[Path]:
     The scratch name ends as `path` does, for writers that go by the suffix. A file replaces an
     older one. A folder does not replace one that holds anything.
     """
+    refuse_device(path)
+    if path.is_dir():
+        path = path.resolve()  # neither `..` nor a link can be renamed onto
     path.parent.mkdir(parents=True, exist_ok=True)
     _clear_abandoned(path)
     scratch = path.with_name(f"{PARTIAL}{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}-{path.name}")
@@ -132,10 +135,18 @@ def refuse_overwrite(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
             raise UserError(f"{file}: is both an input and an output; choose another --out")
 
 
+def refuse_device(output: Path) -> None:
+    """An output takes its name by a rename, which would remove /dev/null and write nothing to a pipe."""
+    if output.exists() and not (output.is_file() or output.is_dir()):
+        raise UserError(f"{output}: is a pipe or device; name a file")
+
+
 def refuse_occupied(folder: Path) -> None:
     """Raise UserError unless a new folder can take this name."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: already exists; remove it or choose another folder")
+    if folder.exists() and folder.samefile("."):
+        raise UserError(f"{folder}: is the current folder, which cannot be replaced; name a new one")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -151,7 +162,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     """What `write_json` stored, less its version. Asking for a key that it lacks raises Unreadable."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise Unreadable(f"{path}: cannot be read: {error}") from error
     if not isinstance(content, dict) or "version" not in content:
         raise Unreadable(f"{path}: was not written by moemix")

@@ -12,7 +12,7 @@ from typing import Any, cast
 from xopen import xopen
 
 from .errors import UserError
-from .files import atomic, expand_home
+from .files import atomic, expand_home, refuse_device
 from .formats import COMPRESSED, RECORD_SUFFIXES, Record, read_file, suffix
 
 __all__ = ["Record", "check_output", "find_files", "read_records", "refuse_empty", "write_records"]
@@ -73,6 +73,7 @@ def refuse_empty(files: Iterable[Path], source: object) -> None:
 
 def check_output(path: Path) -> None:
     """Refuse a name that JSONL cannot have."""
+    refuse_device(path)
     if path.is_dir():
         raise UserError(f"{path}: is a folder; name a file, such as {path / 'out.jsonl'}")
     if suffix(path) in (".parquet", ".csv", ".tsv", ".txt"):

@@ -18,6 +18,12 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 SHORTHAND = ""  # the key under which `model: tiny` waits once `model.experts=32` makes it a mapping
+HINTS = {
+    r"'\t'": "; indent with spaces, not tabs",
+    "'`'": "; remove the Markdown fence",
+    "escape": "; put text with backslashes in single quotes",
+}
+ODD_SPACE = re.compile(rb"(?m)^ *(?:(?:[\w-]+:|-) *)?\xc2\xa0")  # YAML takes a no-break space for a letter
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -96,10 +102,13 @@ def load_settings(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S
         raise UserError(f"{path}: {error.strerror}") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{path}: is over 1 MiB, so it is not a settings file")
+    if odd := ODD_SPACE.search(content):
+        line = len(content[: odd.end()].splitlines())
+        raise UserError(f"{path}:{line}: has a no-break space, as copied text often does; type a plain one")
     lines: dict[tuple[str, ...], int] = {}
     values = _parse(content, str(path), lines)
     if not isinstance(values, dict):
-        raise UserError(f"{path}: expected lines of `key: value`")
+        raise UserError(f"{path}: {'is empty; ' * (values is None)}expected lines of `key: value`")
     places = {keys: f"{path}:{line}" for keys, line in lines.items()}
     for override in overrides:
         keys = _override(values, override)
@@ -135,6 +144,8 @@ def _parse(content: bytes | str, source: str, lines: dict[tuple[str, ...], int])
         if len(keys) > MAX_DEPTH or next(budget, None) is None:
             raise RecursionError
         if isinstance(node, yaml.ScalarNode):
+            if "\0" in node.value:
+                raise UserError(f"{source}:{node.start_mark.line + 1}: no setting can hold \\0")
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [plain(item, (*keys, str(index))) for index, item in enumerate(node.value)]
@@ -158,7 +169,7 @@ def _parse(content: bytes | str, source: str, lines: dict[tuple[str, ...], int])
         return root and plain(root, ())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        hint = next((hint for sign, hint in HINTS.items() if sign in str(error.problem)), "")
         raise UserError(f"{source}:{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: save it as UTF-8 text: {str(error).splitlines()[0]}") from None

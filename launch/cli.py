@@ -1,5 +1,8 @@
 """The `moemix` command."""
 
+import io
+import sys
+
 import typer
 
 from ..common.errors import reported_errors
@@ -18,5 +21,7 @@ for group in (study, data, evaluation, report, curate, scaffold, perturb, codeio
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a ρ that the locale lacks
     with reported_errors():
         app(prog_name="moemix")

@@ -1,12 +1,14 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from moemix.common import files
 from moemix.common.arrays import save_array
 from moemix.common.errors import UserError, reported_errors, require
-from moemix.common.files import atomic, locked, read_json, write_json
+from moemix.common.files import atomic, locked, read_json, refuse_occupied, write_json
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -98,3 +100,27 @@ def test_a_stored_file_that_lacks_a_key_is_named(tmp_path):
 def test_a_long_list_of_missing_modules_is_cut():
     with pytest.raises(UserError, match=r"needs no_a, no_b and 2 more\. .*\[parsers,llm\]"):
         require("parsers,llm", "no_a", "no_b", "no_c", "no_d")
+
+
+def test_a_device_or_pipe_is_never_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(UserError, match="pipe or device"):
+        write_json(pipe, {}, 1)
+    assert pipe.is_fifo()
+
+
+def test_a_folder_is_written_through_a_link_but_never_under_the_user(tmp_path, monkeypatch):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    with monkeypatch.context() as inside, pytest.raises(UserError, match="current folder"):
+        inside.chdir(tmp_path / "real")
+        refuse_occupied(Path())
+    with atomic(tmp_path / "link") as scratch:
+        write_json(scratch / "a.json", {"a": 1}, 1)
+    assert read_json(tmp_path / "real/a.json", 1) == {"a": 1}
+
+
+def test_json_nested_without_end_is_unreadable(tmp_path):
+    (tmp_path / "a.json").write_text("[" * 100_000)
+    with pytest.raises(UserError, match=r"a\.json: cannot be read"):
+        read_json(tmp_path / "a.json", 1)

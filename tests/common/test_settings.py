@@ -67,13 +67,18 @@ def test_overrides_reach_into_shorthands_and_spare_aliases(load):
         ),
         ("tokens: 1\ntokens: 2", r"s\.yaml:2: 'tokens' is given twice"),
         ("inner:\n\trate: 1", r"s\.yaml:2: .*not tabs"),
-        ("", "expected lines"),
+        ("", "is empty"),
+        ("tokens: 1\ninner:\xa0a", r"s\.yaml:2: has a no-break space"),
+        ("inner:\r\n\xa0\xa0rate: 1", r"s\.yaml:2: has a no-break space"),
+        ("```yaml\ntokens: 1\n```", "Markdown fence"),
+        (r'inner: "C:\data"', "single quotes"),
+        (r'inner: "a\0"', r"s\.yaml:1: no setting can hold"),
         (b"inner: \xe9t\xe9", "UTF-8"),
         ("a: &a [*a]", "over 20 levels"),
         ("a: " + "[" * 5000, "over 20 levels"),
         ("#" * 2**21, "over 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_faults_name_their_place(load, content, message):
     with pytest.raises(UserError, match=message):

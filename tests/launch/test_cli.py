@@ -1,0 +1,19 @@
+import os
+import subprocess
+import sys
+
+
+def moemix(*arguments, **environment):
+    command = [sys.executable, "-m", "moemix.launch", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_a_name_that_the_locale_lacks_is_printed_escaped(small_study):
+    done = moemix("runs", small_study, "arms={größe: {}}", PYTHONIOENCODING="ascii")
+    assert (done.returncode, done.stdout) == (0, "--arm gr\\xf6\\xdfe --seed 0\n")
+
+
+def test_a_loop_of_links_is_a_users_error(small_study, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    done = moemix("plan", small_study, "domains.code.source=loop")
+    assert done.returncode == 2 and "loop" in done.stderr and "Traceback" not in done.stderr
