@@ -7,6 +7,7 @@ from importlib.metadata import distribution, distributions
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from ..common.errors import UserError
 from ..common.files import write_text
 from ..common.progress import note
 from ..common.records import write_records
@@ -18,6 +19,11 @@ DOCUMENT_CHARACTERS = range(200, 3000)
 
 def write_demo(folder: Path) -> Path:
     """Write what is missing of the demo's corpus and study file, and return the file's path."""
+    study, config = folder / "study.yaml", CONFIG.read_bytes()
+    if not study.exists():
+        write_text(study, config.decode())
+    elif config.splitlines()[0] not in study.read_bytes():
+        raise UserError(f"{study}: is not the demo's; choose another --out, or run `moemix study` on it")
     domains = {
         "code": _library_source,
         "math": _maths_docstrings,
@@ -28,8 +34,6 @@ def write_demo(folder: Path) -> Path:
         if not (path := folder / "corpus" / f"{name}.jsonl").exists():
             note(f"gathering {path}")
             write_records(path, _documents(texts()))
-    if not (study := folder / "study.yaml").exists():
-        write_text(study, CONFIG.read_text(encoding="utf-8"))
     return study
 
 

@@ -1,23 +1,18 @@
 """A whole study: every run that is not finished, then evaluation and the report."""
 
-from collections.abc import Iterator
+import os
 from functools import partial
 from pathlib import Path
 
 from ..common.files import Unreadable, read_json
 from ..common.progress import note
 from ..data_mix.ledger import LEDGER_VERSION
-from ..train.loop import train
-from ..train.monitor import Diverged, raise_if_diverged
-from ..train.world import World, join_world
-from .evaluation import check_tasks, evaluate_study, lacks_scores
-from .gpus import claim_free_gpus, spread
+from .evaluation import evaluate_study, lacks_scores
 from .plan import StudyData, prepare_study
 from .report import write_report
 from .routing import analyse_routing, run_routes
 from .runs import Run, checkpoint_steps, run_mixture, run_record, run_state, study_runs
 from .study import Study
-from .training import checked_data, make_job, run_folders
 
 
 def run_study(study: Study) -> Path | None:
@@ -25,23 +20,23 @@ def run_study(study: Study) -> Path | None:
 
     If a run diverges the others go on, and `Diverged` is raised after the report is written.
     """
-    gpus = [] if study.train.device == "cpu" else claim_free_gpus()
-    with join_world(study.train.device) as world:
-        world.once(lambda: check_tasks(study))
-        data = checked_data(study, study_runs(study), world)
-        runs = world.once(lambda: _runs_to_train(study, data))
-        if len(gpus) > 1:
-            spread(partial(_train_alone, study), runs, gpus)
-        else:
-            unchecked = run_folders(study)
-            for run in runs:
-                _train(study, data, run, world, unchecked)
-    if not world.leader:
-        return None
+    runs = study_runs(study)
+    begun = all(run.folder.exists() for run in runs) and "TORCHELASTIC_RUN_ID" not in os.environ
+    data = prepare_study(study) if begun else None
+    if data and all(_is_whole(study, data, run) for run in runs):
+        note(f"0 of {len(runs)} runs to train")  # which needs neither torch nor a free GPU
+    else:
+        from .training import train_study
+
+        if not (data := train_study(study, partial(_runs_to_train, study))):
+            return None
     evaluate_study(study, data)
     analyse_routing(study, data)
     report = write_report(study, data)
-    raise_if_diverged([run.label for run in runs if run_state(study, data, run) == "failed"], report)
+    if failed := [run.label for run in runs if run_state(study, data, run) == "failed"]:
+        from ..train.monitor import raise_if_diverged
+
+        raise_if_diverged(failed, report)
     return report
 
 
@@ -71,15 +66,3 @@ def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
         return ledger == mixture.account(mixture.totals)
     routed = study.model_configs[run.model].experts and data.corpus.held_out
     return not lacks_scores(study, data, run) and not (routed and run_routes(study, data, run) is None)
-
-
-def _train(study: Study, data: StudyData, run: Run, world: World, unchecked: Iterator[Path]) -> None:
-    try:
-        train(make_job(study, data, run, world, unchecked), world)
-    except Diverged as divergence:
-        note(str(divergence))
-
-
-def _train_alone(study: Study, run: Run) -> None:
-    with join_world(study.train.device) as world:
-        _train(study, prepare_study(study), run, world, run_folders(study))

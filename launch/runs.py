@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..common.errors import UserError
 from ..common.settings import suggest
 from ..data_mix.mixture import Mixture
-from ..train.record import Record, State
+from ..train.record import Record, State, saved_steps
 from .plan import StudyData
 from .study import Study
 
@@ -55,8 +55,8 @@ def study_runs(study: Study, trunks: bool = False) -> list[Run]:
 
 def find_run(study: Study, arm: str | None = None, seed: int | None = None, model: str | None = None) -> Run:
     """One run. The arm defaults to the baseline, and the seed and model to the study's first."""
-    arm = arm or next(iter(study.arms))
-    model = model or next(iter(study.model_configs))
+    arm = next(iter(study.arms)) if arm is None else arm  # an unset shell variable is not the baseline
+    model = next(iter(study.model_configs)) if model is None else model
     if arm not in study.arms and not (arm == TRUNK and study.branch_step):
         raise UserError(f"unknown arm {arm!r}; {suggest(arm, study.arms)}")
     if model not in study.model_configs:
@@ -91,9 +91,7 @@ def run_state(study: Study, data: StudyData, run: Run) -> State:
 
 
 def checkpoint_steps(run: Run) -> list[int]:
-    from ..train.checkpoints import Checkpoints
-
-    return Checkpoints(run.folder).steps()
+    return saved_steps(run.folder)
 
 
 def load_run_model(run: Run, step: int | None = None, device: str = "auto") -> "Transformer":

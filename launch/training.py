@@ -1,12 +1,13 @@
-"""Train one run of a study."""
+"""Train a study's runs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from ..common.files import write_json
+from ..common.progress import note
 from ..data_mix.ledger import LEDGER_VERSION
 from ..model.ops import choose_ops
 from ..train.checkpoints import Checkpoint
@@ -16,7 +17,10 @@ from ..train.feed import MixtureFeed
 from ..train.loop import Job, train
 from ..train.megatron.plan import make_plan
 from ..train.memory import fit_to_memory
+from ..train.monitor import Diverged
 from ..train.world import World, join_world
+from .evaluation import check_tasks
+from .gpus import claim_free_gpus, spread
 from .plan import StudyData, plan_study, prepare_study
 from .runs import TRUNK, Run, last_step, run_mixture, run_record, study_runs
 from .study import Study
@@ -28,6 +32,34 @@ def train_run(study: Study, run: Run) -> None:
     """Train or resume one run, and first its trunk if need be. Under torchrun, all ranks share the work."""
     with join_world(study.train.device) as world:
         train(make_job(study, checked_data(study, [run], world), run, world), world)
+
+
+def train_study(study: Study, choose: Callable[[StudyData], list[Run]]) -> StudyData | None:
+    """Train the chosen runs, past any that diverge. Only the leader gets the data back."""
+    gpus = [] if study.train.device == "cpu" else claim_free_gpus()
+    with join_world(study.train.device) as world:
+        world.once(lambda: len(check_tasks(study)))  # not the items, which would be sent to every rank
+        data = checked_data(study, study_runs(study), world)
+        runs = world.once(lambda: choose(data))
+        if len(gpus) > 1:
+            spread(partial(_train_alone, study), runs, gpus)
+        else:
+            _train_in_turn(study, data, runs, world)
+    return data if world.leader else None
+
+
+def _train_in_turn(study: Study, data: StudyData, runs: list[Run], world: World) -> None:
+    unchecked = _run_folders(study)
+    for run in runs:
+        try:
+            train(make_job(study, data, run, world, unchecked), world)
+        except Diverged as divergence:
+            note(str(divergence))
+
+
+def _train_alone(study: Study, run: Run) -> None:
+    with join_world(study.train.device) as world:
+        _train_in_turn(study, prepare_study(study), [run], world)
 
 
 def checked_data(study: Study, runs: list[Run], world: World) -> StudyData:
@@ -60,7 +92,7 @@ def make_engine(study: Study, run: Run, vocab_size: int, world: World) -> Engine
     return MegatronEngine(*common, plan)
 
 
-def run_folders(study: Study) -> Iterator[Path]:
+def _run_folders(study: Study) -> Iterator[Path]:
     for run in study_runs(study, trunks=True) + study_runs(study):
         yield run.folder
 
@@ -68,8 +100,8 @@ def run_folders(study: Study) -> Iterator[Path]:
 def make_job(
     study: Study, data: StudyData, run: Run, world: World, unchecked: Iterator[Path] | None = None
 ) -> Job:
-    """Jobs that share one `run_folders` as `unchecked` read each run's precision once between them."""
-    unchecked = unchecked or run_folders(study)
+    """Jobs that share `unchecked` read each run's precision once between them."""
+    unchecked = unchecked or _run_folders(study)
     mixture, replicas = run_mixture(data, run), None
     if study.engine.name == "megatron":
         replicas = make_plan(study.model_configs[run.model], study.train, study.engine, world).replicas

@@ -13,6 +13,7 @@ from pydantic.dataclasses import dataclass
 from ..common.errors import UserError
 from ..common.files import PARTIAL, Unreadable, clear_partial, publish, read_json, sync, write_json
 from ..common.progress import note
+from .record import saved_steps
 from .world import ALONE, World
 
 VERSION = 1
@@ -75,7 +76,7 @@ class Checkpoints:
         return self.folder / _name(step)
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name[5:]) for path in self.folder.glob("step-" + "[0-9]" * 8))
+        return saved_steps(self.folder.parent)
 
     def newest(self) -> Checkpoint | None:
         """The last whole checkpoint. Damaged ones are named and set aside, never deleted."""

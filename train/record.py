@@ -43,9 +43,14 @@ def read_record(folder: Path) -> dict[str, Any]:
     raise Unreadable(f"{fault}. Restore this file, or delete {folder} to train that run again")
 
 
+def saved_steps(folder: Path) -> list[int]:
+    """The steps of a run's checkpoints."""
+    return sorted(int(path.name[5:]) for path in folder.glob("checkpoints/step-" + "[0-9]" * 8))
+
+
 def _has_work(folder: Path, state: str | None) -> bool:
     """A run that ended before its first checkpoint has left nothing to lose."""
-    return state == "finished" or any(folder.glob("checkpoints/step-*"))
+    return state == "finished" or bool(saved_steps(folder))
 
 
 def refuse_other_precision(folders: Iterable[Path], precision: str) -> None:

@@ -12,7 +12,7 @@ from ..model.network import Transformer
 from ..model.ops import choose_ops
 from .checkpoints import Checkpoint, Checkpoints
 from .megatron.weights import reader
-from .record import RECORD, read_record
+from .record import RECORD, read_record, saved_steps
 from .slices import open_slices
 from .world import pick_device
 
@@ -20,14 +20,13 @@ from .world import pick_device
 def load_model(run_folder: str | Path, step: int | None = None, device: str = "auto") -> Transformer:
     """The model at `step`, or at the last checkpoint. It needs only the run's folder."""
     run_folder = Path(run_folder)
-    checkpoints = Checkpoints(run_folder)
-    if not (steps := checkpoints.steps()):
+    if not (steps := saved_steps(run_folder)):
         raise UserError(f"{run_folder}: has no checkpoint; train it first")
     if step is not None and step not in steps:
         advice = "train it further" if step > steps[-1] else "see train.checkpoint_every and keep_checkpoints"
         raise UserError(f"{run_folder}: has checkpoints of steps {steps} only; {advice}")
     try:
-        checkpoint = Checkpoint.open(checkpoints.path(step or steps[-1]))
+        checkpoint = Checkpoint.open(Checkpoints(run_folder).path(step or steps[-1]))
     except Unreadable as damage:
         raise UserError(f"{damage}. `moemix train` on this run goes on from the checkpoint before") from None
     settings = read_record(run_folder)["settings"]

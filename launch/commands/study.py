@@ -80,6 +80,8 @@ def export(
 
     loaded = load_study(file, overrides)
     run = find_run(loaded, arm, seed, model)
+    if blend and step is not None:
+        raise typer.BadParameter("a blend is the same at every step", param_hint="--step")
     if blend:
         export_blend(loaded, run, out)
     else:

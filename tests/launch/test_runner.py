@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -64,6 +65,12 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     assert {json.loads(path.read_text())["tokens"] for path in study.out.glob("*/*/ledger.json")} == {3072}
 
 
+def test_a_finished_study_is_reported_without_torch_or_a_gpu(small_study, monkeypatch):
+    run_study(load_study(small_study))
+    monkeypatch.setitem(sys.modules, "moemix.launch.training", None)
+    assert run_study(load_study(small_study, ["train.device=cuda"])).exists()
+
+
 def test_diverged_runs_are_reported_and_then_raised(small_study, capsys):
     study = load_study(small_study, ["train.lr=1e30", "branch_at=0.5"])
     for _ in range(2):  # each command tries the trunk once, and not once for each arm
@@ -120,6 +127,17 @@ def test_the_demo_finds_text_for_each_domain(tmp_path, monkeypatch):
             assert sum(len(json.loads(line)["text"]) for line in lines) >= 50_000
 
 
+def test_the_demo_does_not_run_a_users_own_study(small_study):
+    with pytest.raises(UserError, match="is not the demo's"):
+        write_demo(small_study.parent)
+    assert list(small_study.parent.iterdir()) == [small_study]
+
+
+def test_an_empty_name_is_not_the_baseline(small_study):
+    with pytest.raises(UserError, match="unknown arm ''"):
+        find_run(load_study(small_study), "")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_the_fast_path_trains_and_resumes_as_the_reference_does(small_study, precision):
@@ -143,8 +161,8 @@ def test_runs_spread_over_gpus_share_their_trunk_and_give_the_same_results(small
     settings = ["branch_at=0.5", "train.device=auto", "train.precision=fp32"]
     in_turn, at_once = (load_study(small_study, [*settings, f"out={out}"]) for out in ("in-turn", "at-once"))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("moemix.launch.runner.claim_free_gpus", list)
+    monkeypatch.setattr("moemix.launch.training.claim_free_gpus", list)
     run_study(in_turn)
-    monkeypatch.setattr("moemix.launch.runner.claim_free_gpus", lambda: ["GPU-a", "GPU-b"])  # no such GPUs
+    monkeypatch.setattr("moemix.launch.training.claim_free_gpus", lambda: ["GPU-a", "GPU-b"])  # no such GPUs
     run_study(at_once)
     assert comparisons(at_once) == comparisons(in_turn)
