@@ -83,7 +83,7 @@ def _passes(task: Task, sandbox: Sandbox, pair: tuple[Item, str]) -> bool:
         return sandbox.run(
             Check(render(task.program, Record(record.fields | {"response": code}, record.place)))
         ).ok
-    cases, function = field(record, "cases"), record.fields.get("function")
+    cases, function = field(record, "cases"), task.layout == "livecodebench" and record.fields["function"]
     for case in cases() if callable(cases) else as_list(cases, "cases", record):
         if function:
             arguments = [json.loads(line) for line in case["input"].splitlines()]

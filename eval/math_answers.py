@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
@@ -48,6 +49,7 @@ def same_answer(gold: str, response: str) -> bool:
     stated, response = _stated_answer(TOKENS.sub(" ", response.translate(SPELLINGS)))
     if gold and gold == _bare(response if stated is None else stated):
         return True
+    import_module("math_verify")  # before the clock starts, as it can take seconds
     try:
         with _time_limit():
             wanted = _parse(gold)

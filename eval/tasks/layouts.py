@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from ...common.errors import UserError
 from ...common.records import Record
 from .templates import as_list, field
 
@@ -66,11 +67,14 @@ def _livecodebench(record: Record, split: str) -> Fields:
 
 def _livecodebench_cases(record: Record) -> list[Fields]:
     private = record.fields.get("private_test_cases") or "[]"
-    if not private.startswith("["):
-        # A pickle of one JSON string. Its opcodes are read, never run.
-        opcodes = pickletools.genops(zlib.decompress(base64.b64decode(private)))
-        private = next(text for _, text, _ in opcodes if isinstance(text, str))
-    return json.loads(field(record, "public_test_cases")) + json.loads(private)
+    try:
+        if not private.startswith("["):
+            # A pickle of one JSON string. Its opcodes are read, never run.
+            opcodes = pickletools.genops(zlib.decompress(base64.b64decode(private)))
+            private = next(text for _, text, _ in opcodes if isinstance(text, str))
+        return json.loads(field(record, "public_test_cases")) + json.loads(private)
+    except (AttributeError, StopIteration, TypeError, ValueError, zlib.error) as error:
+        raise UserError(f"{record.place}: its test cases are cut off or damaged: {error}") from None
 
 
 LAYOUTS: dict[str, Callable[[Record, str], Fields | None]] = {

@@ -261,6 +261,18 @@ def test_programs_pass_only_if_right(tmp_path, name):
     assert grade(task, items, [right + wrong]) == [[True] * len(right) + [False] * len(wrong)]
 
 
+def test_damaged_hidden_cases_are_named(tmp_path):
+    record = PROGRAMS["livecodebench"][0]
+    cut = record | {"private_test_cases": record["private_test_cases"][:40]}
+    with pytest.raises(UserError, match=":1: its test cases are cut off"):
+        grade(*loaded(tmp_path, "livecodebench", [cut]), [[""]])
+
+
+def test_a_field_called_function_does_not_change_how_cases_are_run(tmp_path):
+    record, right, _ = PROGRAMS["codeforces"]
+    assert grade(*loaded(tmp_path, "codeforces", [record | {"function": "divide"}]), [right]) == [[True]]
+
+
 def test_generated_code_runs_in_the_sandbox(tmp_path):
     task, items = loaded(tmp_path, "humaneval", [PROGRAMS["humaneval"][0]])
     assert grade(task, items, [[f"\n    open({str(tmp_path / 'made')!r}, 'w')\n    return x + 1"]]) == [
