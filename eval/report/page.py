@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from ...common.files import write_json, write_text
+from ...common.files import atomic, write_json
 from ...common.pages import inline, save_figure, svg, write_page
 from ..judge import agreement
 from ..results import Contrast, Row, RunKey, compare_arms
@@ -116,17 +117,9 @@ def _warnings(findings: Findings, rows: Sequence[Row]) -> list[str]:
     return warnings
 
 
-def _replace(path: Path, content: str | None) -> None:
-    if content is None:
-        path.unlink(missing_ok=True)  # an earlier report's, which would pass for this one's
-    else:
-        write_text(path, content)
-
-
 def write_findings(findings: Findings, folder: str | Path, pdf: bool = False) -> Path:
     """Write the report into `folder`, and return the page's path. PDF figures double the time."""
     results, folder = gather_results(findings), Path(folder)
-    write_json(folder / "results.json", results, VERSION)
     tables = all_tables(results) | dict(findings.tables)
     first: dict[str, RunKey] = {}
     for key in findings.routes:
@@ -139,20 +132,28 @@ def write_findings(findings: Findings, folder: str | Path, pdf: bool = False) ->
         "routing-experts": figures.experts({key.label: findings.routes[key] for key in first.values()}),
     }
     images = {name: svg(drawing) for name, drawing in drawings.items() if drawing}
-    for name, drawing in drawings.items():
-        _replace(folder / "figures" / f"{name}.svg", images.get(name))
-        _replace(folder / "figures" / f"{name}.pdf", None)
-        if pdf and drawing:
-            save_figure(drawing, folder / "figures" / f"{name}.pdf")
-    for name, table in tables.items():
-        for suffix, text in (("csv", table.csv), ("md", table.markdown), ("tex", table.latex)):
-            _replace(folder / "tables" / f"{name}.{suffix}", text() if table.rows else None)
-    return write_page(
-        folder / "report.html",
-        TEMPLATE,
-        results=results,
-        tables={name: table for name, table in tables.items() if table.rows},
-        images={name: inline(image) for name, image in images.items()},
-        appendix=findings.appendix,
-        max_panels=figures.MAX_PANELS,
-    )
+    shown = {name: table for name, table in tables.items() if table.rows}
+    written = set()
+    with ExitStack() as together:  # no file takes its name until all are written, so two reports never mix
+
+        def place(name: str) -> Path:
+            written.add(name)
+            return together.enter_context(atomic(folder / name))
+
+        write_json(place("results.json"), results, VERSION)
+        write_page(
+            place("report.html"), TEMPLATE, results=results, tables=shown, appendix=findings.appendix,
+            images={name: inline(image) for name, image in images.items()}, max_panels=figures.MAX_PANELS,
+        )  # fmt: skip
+        for name, image in images.items():
+            place(f"figures/{name}.svg").write_text(image, "utf-8")
+            if pdf and (drawing := drawings[name]):
+                save_figure(drawing, place(f"figures/{name}.pdf"))
+        for name, table in shown.items():
+            for suffix, text in (("csv", table.csv), ("md", table.markdown), ("tex", table.latex)):
+                place(f"tables/{name}.{suffix}").write_text(text(), "utf-8")
+    ours = {f"figures/{name}.{suffix}" for name in drawings for suffix in ("svg", "pdf")}
+    ours |= {f"tables/{name}.{suffix}" for name in tables for suffix in ("csv", "md", "tex")}
+    for name in ours - written:  # an earlier report's, which would pass for this one's
+        (folder / name).unlink(missing_ok=True)
+    return folder / "report.html"

@@ -6,6 +6,7 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -73,6 +74,21 @@ def test_a_new_report_removes_the_outdated_files_of_the_last_and_no_others(tmp_p
     write_findings(Findings("", "", {RunKey("", "full", 0): "missing"}, {}, []), tmp_path)
 
     assert {path.stem for path in tmp_path.glob("*/*")} == {"runs", "mine"}
+
+
+def test_a_full_disk_leaves_the_last_report_whole(tmp_path, disk_full_at):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    write_findings(findings(1), tmp_path)
+    before = files()
+    with (
+        disk_full_at(2 * len(before[tmp_path / "results.json"])),
+        pytest.raises(OSError, match=r"/report\.html"),
+    ):
+        write_findings(findings(2), tmp_path)
+
+    assert files() == before
 
 
 @given(NAMES)
