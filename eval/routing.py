@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -35,11 +34,11 @@ class Routes:
     @classmethod
     def load(cls, path: Path) -> "Routes":
         try:
-            with np.load(path) as file:
+            with path.open("rb") as stored, np.load(stored) as file:
                 names, experts = file["names"].tolist(), int(file["experts"])
                 return cls(file["choices"], file["domains"], file["fit"], names, experts)
-        except (BadZipFile, EOFError, KeyError, ValueError):
-            raise Unreadable(f"{path}: is damaged; delete it and run `moemix routing`") from None
+        except Exception:  # zipfile and NumPy raise a dozen kinds, by where the damage lies
+            raise Unreadable(f"{path}: is damaged or missing; run `moemix routing`") from None
 
     def counts(self, tokens: np.ndarray | slice = slice(None)) -> np.ndarray:
         """[D, L, E]"""

@@ -12,7 +12,7 @@ import yaml
 from ..common.errors import UserError
 from ..common.files import read_json
 from ..common.printing import result_console
-from ..common.progress import short
+from ..common.progress import note, short
 from ..common.settings import Settings
 from ..data_mix.ledger import LEDGER_VERSION
 from ..eval.report.page import VERSION, Findings, write_findings
@@ -164,17 +164,22 @@ def _budgets(accounts: dict[str, Account], ledgers: dict[RunKey, Account]) -> It
 
 def loss_curves(folder: Path, steps: int, step_tokens: float, names: dict[str, str]) -> dict[str, np.ndarray]:
     """These logged losses, by their titles, averaged over short spans of steps."""
-    if not (folder / METRICS).exists():
+    stride = -(-steps // CURVE_STEPS)
+    try:
+        with (folder / METRICS).open("rb") as lines:
+            rows = list(map(json.loads, islice(lines, 0, None, stride)))
+        if [row["step"] for row in rows] != list(range(1, steps + 1, stride)):
+            raise ValueError("steps are missing")
+        series = {
+            title: np.array([(row["step"], row[name]) for row in rows if name in row], float)
+            for title, name in names.items()
+        }
+    except (OSError, ValueError, TypeError, KeyError):
+        note(f"{folder / METRICS}: is damaged or missing, so this run's loss is not drawn")
         return {}
-    series = defaultdict(list)
-    with (folder / METRICS).open("rb") as lines:
-        for row in map(json.loads, islice(lines, 0, None, -(-steps // CURVE_STEPS))):
-            for title, name in names.items():
-                if name in row:
-                    series[title].append((row["step"], row[name]))
     curves, span = {}, max(steps // CURVE_POINTS, 5)
-    for title in filter(series.__contains__, names):
-        step, loss = np.transpose(series[title])
+    for title in (title for title in names if len(series[title])):
+        step, loss = series[title].T
         _, bins, sizes = np.unique((step - 1) // span, return_inverse=True, return_counts=True)
         tokens = np.bincount(bins, step) * step_tokens
         curves[title] = np.column_stack([tokens, np.bincount(bins, loss)]) / sizes[:, None]

@@ -1,5 +1,6 @@
 """Run the routing probe through a study's finished runs."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from ..common.files import Unreadable, digest, read_json, write_json
@@ -18,7 +19,7 @@ PROBE_TOKENS = (4096, 65536)  # of each domain; between these, a thousandth of t
 
 
 def study_probe(study: Study, data: StudyData) -> Probe:
-    budget = study.train.steps * study.train.batch_size * study.train.seq_len
+    budget = study.train.steps * study.train.step_tokens
     pools = {name: pool for name, pool in sorted(data.corpus.held_out.items()) if pool.tokens > 1}
     return Probe(pools, min(max(budget // 1000, PROBE_TOKENS[0]), PROBE_TOKENS[1]), study.train.seq_len)
 
@@ -27,18 +28,13 @@ def _key(study: Study, data: StudyData, run: Run) -> str:
     return digest([run_record(study, data, run).identity, study_probe(study, data).identity()])
 
 
-def _is_current(study: Study, data: StudyData, run: Run) -> bool:
-    if not all((run.folder / name).exists() for name in (PICTURE, CHOICES)):
-        return False
-    try:
-        return read_json(run.folder / SUMMARY, VERSION)["key"] == _key(study, data, run)
-    except Unreadable:
-        return False
-
-
 def run_routes(study: Study, data: StudyData, run: Run) -> Routes | None:
-    """A finished run's choices on the probe, if they are up to date."""
-    return Routes.load(run.folder / CHOICES) if _is_current(study, data, run) else None
+    """A finished run's choices on the probe, if its files are whole and up to date."""
+    with suppress(Unreadable):
+        current = read_json(run.folder / SUMMARY, VERSION)["key"] == _key(study, data, run)
+        if current and (run.folder / PICTURE).exists():
+            return Routes.load(run.folder / CHOICES)
+    return None
 
 
 def analyse_routing(study: Study, data: StudyData) -> list[Path]:
@@ -51,7 +47,7 @@ def analyse_routing(study: Study, data: StudyData) -> list[Path]:
     runs = [run for run in routed if run_state(study, data, run) == "finished"]
     if len(runs) < len(routed):
         note(f"routing: {len(routed) - len(runs)} of {len(routed)} runs are not finished, and are left out")
-    left = [run for run in runs if not _is_current(study, data, run)]
+    left = [run for run in runs if not run_routes(study, data, run)]
     with progress("routing", "runs", len(left)) as advance:
         for run in left:
             routes = probe.routes(load_run_model(run, study.train.steps, study.train.device))

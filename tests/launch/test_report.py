@@ -6,7 +6,7 @@ import pytest
 from moemix.common.errors import UserError
 from moemix.launch.contrasts import study_contrasts
 from moemix.launch.plan import plan_study, prepare_study
-from moemix.launch.report import write_report
+from moemix.launch.report import loss_curves, write_report
 from moemix.launch.routing import analyse_routing
 from moemix.launch.runner import run_study
 from moemix.launch.study import load_study
@@ -80,6 +80,11 @@ def test_a_study_is_reported_as_it_stands(small_study, capsys):
     assert len(analyse_routing(study, prepare_study(study))) == 4
     assert (run / "routing.png").stat().st_mtime_ns == written
 
+    choices = (run / "routing.npz").read_bytes()
+    (run / "routing.npz").write_bytes(choices[:-200])
+    analyse_routing(study, prepare_study(study))
+    assert (run / "routing.npz").stat().st_size == len(choices)
+
     shutil.rmtree(run / "scores")
     results, page = report(small_study, "seeds=[0, 1, 2]")
     assert "missing: full/seed-2, no_code/seed-2" in page
@@ -110,3 +115,16 @@ def test_a_dense_model_has_no_routing(small_study):
     assert "Verdicts" in page
     assert 'id="routing"' not in page
     assert not list(study.out.rglob("routing.*"))
+
+
+@pytest.mark.parametrize(
+    "end", [b"", b'{"step": 10, "lo', b"\0\xff\n", b"[]\n", b'{"step": 10, "loss": "x"}\n']
+)
+def test_a_damaged_log_is_named_and_not_drawn(tmp_path, capsys, end):
+    lines = b"".join(b'{"step": %d, "loss": %d}\n' % (step, step) for step in range(1, 10))
+    (tmp_path / "metrics.jsonl").write_bytes(lines + b'{"step": 10, "loss": 10}\n')
+    assert loss_curves(tmp_path, 10, 2, {"all": "loss"})["all"].tolist() == [[6, 3], [16, 8]]
+
+    (tmp_path / "metrics.jsonl").write_bytes(lines + end)
+    assert loss_curves(tmp_path, 10, 2, {"all": "loss"}) == {}
+    assert "metrics.jsonl: is damaged" in capsys.readouterr().err
