@@ -1,8 +1,11 @@
 """Hugging Face models, run with our attention, so that they too share prefixes."""
 
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from .language_model import LanguageModel
 
 ATTENTION = "moemix"
 PROBE = "The sum of 17 and 25 is 42, and half of that is 21."
+DECIDING = re.compile(r"\.safetensors$|config|tokenizer|vocab|merges|template")  # of a model's files
 
 
 def load_hf_model(name: str | Path, device: torch.device | None = None) -> LanguageModel:
@@ -28,14 +32,28 @@ def read_hf(name: str | Path, dtype: torch.dtype | str) -> tuple[Any, Any]:
     require("eval", "transformers")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    # Despite use_safetensors, an index may name pickles. And for a Hub model that has only those,
+    # transformers would have a pull request opened on it, and load that.
+    no_pickle = patch("torch.load", side_effect=ValueError("its weights are a pickle, not safetensors"))
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
+        with no_pickle, patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, use_safetensors=True, trust_remote_code=False,
+                attn_implementation="eager",  # a config may name a kernel, which is code from the Hub
+                output_loading_info=True, ignore_mismatched_sizes=True,
+            )  # fmt: skip
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers, the Hub client and safetensors each have their own
         cause = str(error).strip().partition("\n")[0]
+        if os.fspath(name).startswith((".", "/")) and not Path(name).exists():
+            cause = "no such folder"
         raise UserError(f"{name}: cannot be loaded as a Hugging Face model: {cause}") from None
+    model, loading = loaded
+    # transformers fills these at random, and makes an empty tokenizer where the files are missing.
+    if lacking := [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]:
+        raise UserError(f"{name}: lacks weights that its config.json calls for, such as {min(lacking)}")
+    if not tokenizer.tokenize(PROBE) or tokenizer.vocab_size > len(model.get_input_embeddings().weight):
+        raise UserError(f"{name}: its tokenizer's files are missing, or belong to another model")
     return model, tokenizer
 
 
@@ -44,15 +62,7 @@ def hf_files(name: str | Path) -> list[Path]:
     from transformers.utils import cached_file
 
     folder = Path(str(cached_file(name, "config.json", local_files_only=True))).parent
-    return [
-        file
-        for file in sorted(folder.iterdir())
-        if file.suffix == ".safetensors" or "config" in file.name or "tokenizer" in file.name
-    ]
-
-
-def hf_stamp(name: str | Path) -> list[tuple[str, int, int]]:
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in hf_files(name)]
+    return [file for file in sorted(folder.iterdir()) if DECIDING.search(file.name) and file.is_file()]
 
 
 def from_hf(model: Any, tokenizer: Any) -> LanguageModel:
@@ -95,8 +105,14 @@ def from_hf(model: Any, tokenizer: Any) -> LanguageModel:
         device=model.device,
         chat=str(tokenizer.chat_template).endswith(TEMPLATE),
     )
-    kept = _check_agreement(model, wrapped, start + plain)
-    wrapped.cache_bytes = sum(held[:, :, 0].nbytes for pair in kept.values() for held in pair)
+    probed = _check_agreement(model, wrapped, start + plain)
+    wrapped.cache_bytes = sum(held[:, :, 0].nbytes for pair in probed.kept.values() for held in pair)
+    # Past these lengths a model changes its mask or its rotary speeds, which our attention would not follow.
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    limits = [limit for limit in limits if limit not in probed.biases]
+    limits.append(rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"])
+    wrapped.context = min([wrapped.context, *filter(None, limits)])
     return wrapped
 
 
@@ -111,7 +127,7 @@ def _attention(
 
 
 @torch.inference_mode()
-def _check_agreement(model: Any, wrapped: LanguageModel, probe: list[int]) -> KeysValues:
+def _check_agreement(model: Any, wrapped: LanguageModel, probe: list[int]) -> Branches:
     """Refuse a model that mixes tokens outside its attention, or changes logits after its head.
 
     The probe's second half is read after the first half's keys and values, as in evaluation.
@@ -126,7 +142,7 @@ def _check_agreement(model: Any, wrapped: LanguageModel, probe: list[int]) -> Ke
         theirs = model(tokens).logits[:, -ours.shape[1] :].float()
         tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
         if kept and (ours - theirs).norm() <= tolerance * theirs.norm():
-            return kept
+            return attend
     raise UserError(
         f"{model.name_or_path}: moemix eval runs decoders with plain attention and logits, "
         f"and {model.config.model_type} has others; evaluate it with lm-eval"

@@ -1,6 +1,7 @@
 """The per-item results of one model on one task or one held-out domain."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
@@ -80,7 +81,10 @@ class Scores:
 
     @classmethod
     def load(cls, path: Path) -> "Scores":
-        try:
-            return cls(**read_json(path, VERSION))
-        except (TypeError, ValueError) as error:
-            raise Unreadable(f"{path}: does not hold scores: {error}") from error
+        stored = read_json(path, VERSION)
+        with suppress(TypeError, ValueError):  # as from columns of unequal length
+            scores = cls(**{item.name: stored[item.name] for item in fields(cls)})
+            columns = (scores.bits, scores.bytes, scores.correct, scores.chance, [0] * len(scores.groups))
+            if np.isfinite(np.array([column for column in columns if column is not None])).all():
+                return scores
+        raise Unreadable(f"{path}: does not hold scores")

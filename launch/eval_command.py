@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from ..common.errors import UserError
-from ..common.files import digest
+from ..common.files import refuse_overwrite
+from ..common.parts import stamp
 from ..common.progress import note
+from ..common.settings import from_options
 from ..eval.grading import check_graders
-from ..eval.scores import Scores
 from ..eval.settings import EvalSettings
 from ..eval.summary import Row, print_rows, score_rows, write_rows
 from ..eval.tasks.items import load_benchmarks
-from .evaluation import METHOD, evaluate_checkpoints
+from ..eval.tasks.reading import task_files
+from .evaluation import ScoreFiles, evaluate_checkpoints
 from .plan import prepare_study
 from .runs import Run, find_run, study_runs
 from .study import Study
@@ -30,12 +30,7 @@ def with_options(settings: EvalSettings, tasks: Sequence[str], **options: Any) -
             dict(listed.get(name, {"name": name})) | {"source": source} if source else listed.get(name, name)
             for name, _, source in pairs
         ]
-    try:
-        return EvalSettings.model_validate(dict(settings) | changes)
-    except ValidationError as error:
-        raise UserError(
-            "\n".join(fault["msg"].removeprefix("Value error, ") for fault in error.errors())
-        ) from None
+    return from_options(EvalSettings, dict(settings) | changes)
 
 
 def choose_runs(study: Study, arm: str | None, seed: int | None, model: str | None) -> list[Run]:
@@ -53,6 +48,7 @@ def choose_runs(study: Study, arm: str | None, seed: int | None, model: str | No
 
 def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bool, out: Path | None) -> None:
     """Score the runs' checkpoints, print the table, and write `scores.csv`, which also holds every group."""
+    table = _table_file(out or study.out, study.eval)
     rows: list[Row] = []
     for run, step, sets in evaluate_checkpoints(study, prepare_study(study), runs, steps, every):
         about = {"run": run.label, "step": step, "tokens": step * study.train.step_tokens}
@@ -62,7 +58,7 @@ def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bo
             f"{study.out}: has nothing to score; it needs a trained run, and held-out text or tasks"
         )
     print_rows([row for row in rows if not row["group"] or len(runs) == 1])
-    _save(rows, out or study.out)
+    _save(rows, table)
 
 
 def eval_hf(name: str, settings: EvalSettings, out: Path | None) -> None:
@@ -73,24 +69,28 @@ def eval_hf(name: str, settings: EvalSettings, out: Path | None) -> None:
         )
     benchmarks = load_benchmarks(settings)
     check_graders(benchmarks)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+    table = out and _table_file(out, settings)
 
     from ..eval.evaluate import evaluate_benchmark
-    from ..eval.hugging_face import hf_stamp, load_hf_model
+    from ..eval.hugging_face import hf_files, load_hf_model
 
-    model, rows = load_hf_model(name), []
-    for benchmark in benchmarks:
-        key = digest([METHOD, hf_stamp(name), benchmark.fingerprint])
-        path = out and out / f"task-{benchmark.task.name}-{key}.json"
-        if path and not path.exists():
-            evaluate_benchmark(model, benchmark).save(path)
-        rows += list(score_rows(Scores.load(path) if path else evaluate_benchmark(model, benchmark)))
-    print_rows(rows)
+    model = load_hf_model(name)
     if out:
-        _save(rows, out)
+        files = ScoreFiles(out, list(map(stamp, hf_files(name))), benchmarks, {})
+        sets = files.complete(lambda: model, evaluate_benchmark)
+    else:
+        sets = [evaluate_benchmark(model, benchmark) for benchmark in benchmarks]
+    print_rows(rows := [row for scores in sets for row in score_rows(scores)])
+    if table:
+        _save(rows, table)
 
 
-def _save(rows: list[Row], folder: Path) -> None:
-    write_rows(rows, folder / "scores.csv")
-    note(f"Scores: {folder / 'scores.csv'}")
+def _table_file(folder: Path, settings: EvalSettings) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)  # fails now, and not after the work
+    refuse_overwrite(task_files(settings), [folder / "scores.csv"])
+    return folder / "scores.csv"
+
+
+def _save(rows: list[Row], table: Path) -> None:
+    write_rows(rows, table)
+    note(f"Scores: {table}")

@@ -1,29 +1,64 @@
 """Score a study's runs on held-out text and tasks, and keep each result under the name of what made it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import UserError
 from ..common.files import Unreadable, digest
 from ..common.parts import stamp
 from ..common.progress import note, progress
-from ..common.records import find_files
 from ..common.settings import suggest
 from ..data_mix.pool import Pool
 from ..eval.grading import check_graders
 from ..eval.scores import Scores
 from ..eval.settings import EvalSettings, split_group
 from ..eval.tasks.items import Benchmark, load_benchmarks
-from ..eval.tasks.reading import task_sources
+from ..eval.tasks.reading import task_files
 from .plan import StudyData
-from .runs import Run, checkpoint_steps, load_run_model, run_record, run_state, study_runs
+from .runs import Run, checkpoint_steps, last_step, load_run_model, run_record, run_state, study_runs
 from .study import Study
+
+if TYPE_CHECKING:
+    from ..model.network import Transformer
+    from .finetuning.settings import Finetune
 
 METHOD = 1  # raise it when a change to scoring makes stored scores out of date
 _last_read: dict[object, list[Benchmark]] = {}
 
 
-def check_tasks(study: Study) -> None:
+class ScoreFiles:
+    """One model's scores, each in a file named by all that decides it. A damaged one counts as missing."""
+
+    def __init__(
+        self, folder: Path, identity: Any, tasks: Sequence[Benchmark], domains: Mapping[str, Pool | Benchmark]
+    ) -> None:
+        named = {f"domain-{name}": one for name, one in domains.items()}
+        named |= {f"task-{one.task.name}": one for one in tasks}
+        self.sets = {
+            folder / f"{name}-{digest([METHOD, identity, one.fingerprint])}.json": one
+            for name, one in named.items()
+        }
+        self.stored: dict[Path, Scores] = {}
+        for path in self.sets:
+            with suppress(Unreadable):
+                self.stored[path] = Scores.load(path)
+
+    @property
+    def lacking(self) -> list[Path]:
+        return [path for path in self.sets if path not in self.stored]
+
+    def complete(self, load: Callable[[], Any], score: Callable[[Any, Any], Scores]) -> list[Scores]:
+        """All the scores. If any is lacking, the model is loaded, and `score(model, set)` is stored."""
+        model = load() if self.lacking else None
+        for path in self.lacking:
+            self.stored[path] = score(model, self.sets[path])
+            self.stored[path].save(path)
+        return [self.stored[path] for path in self.sets]
+
+
+def check_tasks(study: "Study | Finetune") -> list[Benchmark]:
     """Refuse, before any training, tasks that cannot be read or graded here, and unknown primary groups."""
     benchmarks = _benchmarks(study.eval)
     check_graders(benchmarks)
@@ -37,6 +72,7 @@ def check_tasks(study: Study) -> None:
                 else f"its items are one group, so write {metric}"
             )
             raise UserError(f"primary: {metric} has no group {group!r}; {hint}")
+    return benchmarks
 
 
 def evaluate_study(study: Study, data: StudyData) -> None:
@@ -49,33 +85,35 @@ def evaluate_study(study: Study, data: StudyData) -> None:
 
 def run_scores(study: Study, data: StudyData, run: Run, step: int | None = None) -> list[Scores]:
     """The stored scores that are current, of the last step or of `step`."""
-    paths = _score_files(study, data, run, step or study.train.steps)
-    return [scores for path in paths if (scores := _stored(path)) is not None]
-
-
-def _stored(path: Path) -> Scores | None:
-    try:
-        return Scores.load(path)
-    except Unreadable:
-        return None
+    return list(_score_files(study, data, run, step).stored.values())
 
 
 def lacks_scores(study: Study, data: StudyData, run: Run) -> bool:
-    return any(_stored(path) is None for path in _score_files(study, data, run, study.train.steps))
+    return bool(_score_files(study, data, run).lacking)
 
 
 def evaluate_run(study: Study, data: StudyData, run: Run, step: int | None = None) -> list[Scores]:
     """All scores of one checkpoint, making and storing those that it lacks."""
-    step = step or study.train.steps
+    step, corpus, seq_len = step or last_step(study, run), data.corpus, study.train.seq_len
     run_record(study, data, run).refuse_if_stale()
-    lacking = {
-        path: what for path, what in _score_files(study, data, run, step).items() if _stored(path) is None
-    }
-    if lacking:
+
+    def load() -> "Transformer":
         note(f"{run.label}: evaluating step {step:,}")
-        for path, scores in zip(lacking, _score(study, data, run, step, list(lacking.values())), strict=True):
-            scores.save(path)
-    return run_scores(study, data, run, step)
+        return load_run_model(run, step, study.train.device)
+
+    def score(network: "Transformer", chosen: Pool | Benchmark) -> Scores:
+        from ..eval.evaluate import evaluate_benchmark
+        from ..eval.held_out import score_documents
+        from ..eval.language_model import from_network
+
+        if isinstance(chosen, Benchmark):
+            model = from_network(network, corpus.tokenizer_file, corpus.eos, seq_len)
+            return evaluate_benchmark(model, chosen, run.label)
+        documents, sizes = list(map(chosen.document, range(len(chosen)))), corpus.byte_lengths(chosen)
+        with progress(f"{run.label} {chosen.domain}", "tokens", chosen.tokens - len(chosen)) as advance:
+            return score_documents(network, chosen.domain, documents, sizes, seq_len, advance)
+
+    return _score_files(study, data, run, step).complete(load, score)
 
 
 def evaluate_checkpoints(
@@ -88,50 +126,19 @@ def evaluate_checkpoints(
         if state == "missing" or (state in ("unfinished", "failed") and not (steps or every)):
             note(f"{run.label} is {state}, so it is left out")
             continue
-        for step in checkpoint_steps(run) if every else steps or [study.train.steps]:
+        for step in checkpoint_steps(run) if every else steps or [last_step(study, run)]:
             yield run, step, evaluate_run(study, data, run, step)
 
 
-def _score(
-    study: Study, data: StudyData, run: Run, step: int, sets: list[Pool | Benchmark]
-) -> Iterator[Scores]:
-    from ..eval.evaluate import evaluate_benchmark
-    from ..eval.held_out import score_documents
-    from ..eval.language_model import from_network
-
-    corpus, seq_len = data.corpus, study.train.seq_len
-    network = load_run_model(run, step, study.train.device)
-    for chosen in sets:
-        if isinstance(chosen, Benchmark):
-            model = from_network(network, corpus.tokenizer_file, corpus.eos, seq_len)
-            scores = evaluate_benchmark(model, chosen, run.label)
-        else:
-            documents = [chosen.document(index) for index in range(len(chosen))]
-            with progress(f"{run.label} {chosen.domain}", "tokens", chosen.tokens - len(chosen)) as advance:
-                sizes = corpus.byte_lengths(chosen)
-                scores = score_documents(network, chosen.domain, documents, sizes, seq_len, advance)
-        yield scores
-
-
-def _score_files(study: Study, data: StudyData, run: Run, step: int) -> dict[Path, Pool | Benchmark]:
-    folder, identity = run.folder / "scores" / f"step-{step:08d}", run_record(study, data, run).identity
-    sets: dict[str, Pool | Benchmark] = {
-        f"domain-{name}": pool for name, pool in data.corpus.held_out.items()
-    }
-    sets |= {f"task-{benchmark.task.name}": benchmark for benchmark in _benchmarks(study.eval)}
-    return {
-        folder / f"{name}-{digest([METHOD, identity, one.fingerprint])}.json": one
-        for name, one in sets.items()
-    }
+def _score_files(study: Study, data: StudyData, run: Run, step: int | None = None) -> ScoreFiles:
+    folder = run.folder / "scores" / f"step-{step or last_step(study, run):08d}"
+    identity = run_record(study, data, run).identity
+    return ScoreFiles(folder, identity, _benchmarks(study.eval), data.corpus.held_out)
 
 
 def _benchmarks(settings: EvalSettings) -> list[Benchmark]:
     """Read once for all runs, and again only if a file has changed."""
-    sources = (source for task in settings.tasks for source in task_sources(task, settings.folder))
-    files = [
-        file for source in sources if source and Path(source).is_absolute() for file in find_files(source)
-    ]
-    key = settings.model_dump_json(), *map(stamp, files)
+    key = settings.model_dump_json(), *map(stamp, task_files(settings))
     if key not in _last_read:
         _last_read.clear()
         _last_read[key] = load_benchmarks(settings)

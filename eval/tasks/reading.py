@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...common.errors import UserError
 from ...common.records import Record, find_files, read_records
-from ..settings import Task
+from ..settings import EvalSettings, Task
 from .layouts import LAYOUTS
 
 
@@ -22,6 +22,12 @@ def task_sources(task: Task, folder: Path | None) -> tuple[str, str | None]:
         raise UserError(f"{task.name} is not on the Hub; give its path: {{name: {task.name}, source: PATH}}")
     has_splits = not Path(source).is_absolute() or task.layout == "mbpp"
     return source, shots or (source if has_splits and task.shots_split else None)
+
+
+def task_files(settings: EvalSettings) -> list[Path]:
+    """The local files that the tasks read."""
+    sources = filter(None, (one for task in settings.tasks for one in task_sources(task, settings.folder)))
+    return [file for source in sources if Path(source).is_absolute() for file in find_files(source)]
 
 
 def _in_folder(folder: Path, stem: str) -> str | None:
@@ -52,10 +58,13 @@ def _local(source: str) -> Iterator[Record]:
 
 def _from_hub(task: Task, name: str, split: str) -> Iterator[Record]:
     import datasets
+    from huggingface_hub import dataset_info
 
     for subset in task.subset or [""]:
         place = " ".join(filter(None, (name, subset, split)))
         try:
+            if task.revision:  # without the Hub, datasets would read whichever revision it cached last
+                dataset_info(name, revision=task.revision, timeout=10)
             rows = list(datasets.load_dataset(name, subset or None, split=split, revision=task.revision))
         except Exception as error:  # datasets, the Hub client and the network each have their own
             cause = str(error).strip().partition("\n")[0]

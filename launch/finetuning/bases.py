@@ -10,23 +10,23 @@ import torch
 from ...common.arrays import safetensors_errors
 from ...common.chat import TEMPLATE
 from ...common.errors import UserError
-from ...common.files import atomic, write_text
+from ...common.files import atomic, open_to_readers, write_text
 from ...data_mix.tokenizer import encoder_for
 from ...eval.hugging_face import ATTENTION, from_hf, hf_files, read_hf
 from ...eval.language_model import LanguageModel, from_network
 from ...model.config import ModelConfig
 from ...model.export import export_hf
+from ...model.network import Transformer
 from ...train.data_parallel import DataParallelEngine
 from ...train.engine import Engine
 from ...train.finetune.hugging_face import HuggingFaceEngine, read_weights
-from ...train.finetune.samples import Vocabulary
+from ...train.finetune.samples import Vocabulary, content_hash
 from ...train.settings import TrainSettings
 from ...train.weights import load_model
 from ...train.world import World, pick_device
 from ..plan import prepare_study
-from ..runs import find_run, run_record
+from ..runs import find_run, last_step, run_record
 from ..study import load_study
-from .data import content_hash
 from .settings import BaseSettings
 
 
@@ -37,6 +37,7 @@ class OwnBase:
     vocabulary: Vocabulary
     context: int
     folder: Path
+    step: int
 
     @classmethod
     def open(cls, settings: BaseSettings) -> "OwnBase":
@@ -49,20 +50,22 @@ class OwnBase:
         config = record.settings["model"] | {"document_mask": True, "balance_scope": "global"}
         identity = {"base": record.identity, "model": config, "vocab_size": data.corpus.vocab_size}
         vocabulary = Vocabulary(data.corpus.tokenizer_file, [data.corpus.eos], data.corpus.eos)
-        return cls(f"{study.out.name}/{run.label}", identity, vocabulary, study.train.seq_len, run.folder)
+        name = f"{study.out.name}/{run.label}"
+        return cls(name, identity, vocabulary, study.train.seq_len, run.folder, last_step(study, run))
+
+    def _read(self, tuned: Path | None, device: str = "cpu") -> Transformer:
+        return load_model(tuned or self.folder, None if tuned else self.step, device)
 
     def engine(self, tuned: Path | None, settings: TrainSettings, world: World) -> Engine:
         config, size = ModelConfig(**self.identity["model"]), self.identity["vocab_size"]
-        weights = load_model(tuned or self.folder, device="cpu").state_dict()
-        return DataParallelEngine(config, size, 1, settings, 0, world, weights)
+        return DataParallelEngine(config, size, 1, settings, 0, world, self._read(tuned).state_dict())
 
     def language_model(self, tuned: Path | None, device: str) -> LanguageModel:
-        network = load_model(tuned or self.folder, device=device)
+        network = self._read(tuned, device)
         return from_network(network, self.vocabulary.file, self.vocabulary.eos, self.context)
 
     def save(self, tuned: Path | None, folder: Path) -> None:
-        network = load_model(tuned or self.folder, device="cpu")
-        export_hf(network, self.vocabulary.file, self.vocabulary.eos, self.context, folder)
+        export_hf(self._read(tuned), self.vocabulary.file, self.vocabulary.eos, self.context, folder)
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,17 @@ class HuggingFaceBase:
 
     def save(self, tuned: Path | None, folder: Path) -> None:
         network, tokenizer = self._read(tuned)
-        network.generation_config.eos_token_id = sorted(from_hf(network, tokenizer).ends)
+        # The base's sampling settings and templates go. transformers loads some that it refuses to save.
+        ends, tokenizer.chat_template = sorted(from_hf(network, tokenizer).ends), None
+        network.generation_config = type(network.generation_config)(eos_token_id=ends)
         with safetensors_errors():
             network.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        for file in folder.glob("*.safetensors"):
+            open_to_readers(file)
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # tokenizers has no class of its own for a failed write
+            raise UserError(f"{folder.parent}: the tokenizer cannot be saved here: {error}") from error
 
 
 Base = OwnBase | HuggingFaceBase

@@ -3,22 +3,23 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
 from ...code_data.conversations import RESPONSES, is_conversation, to_messages, to_prompt
 from ...code_data.perturb import kinds
 from ...common.chat import USER, exchanges
 from ...common.errors import UserError
-from ...common.files import digest, read_json, write_json
+from ...common.files import Unreadable, digest, read_json, remove, write_json
 from ...common.progress import note, progress
 from ...common.records import Record, find_files, read_records, write_records
 from ...eval.tasks.templates import field
-from ...train.finetune.samples import VERSION, Exchanges, Samples, Vocabulary, write_samples
+from ...train.finetune.samples import VERSION, Exchanges, Samples, Vocabulary, content_hash, write_samples
 from .settings import Finetune, Part
 
 MOST_HELD_OUT = 0.1  # of a set
@@ -33,31 +34,21 @@ class Prepared(NamedTuple):
     rho: float | None  # the tokens after the perturbation over those before
 
 
-def content_hash(files: Iterable[Path]) -> str:
-    content = xxh3_64()
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                content.update(block)
-    return content.hexdigest()
-
-
 class Sets:
-    """What it makes lies in `folder` under the name of all that decides it."""
+    """What it makes lies in `folder` under the name of all that decides it, and is redone if damaged."""
 
     def __init__(self, settings: Finetune, folder: Path) -> None:
         self.settings, self.folder = settings, folder
         self.hashes = {name: content_hash(find_files(one.source)) for name, one in settings.sets.items()}
         self.held_out: dict[str, Path] = {}
         self.barred: set[int] = set()  # no set trains on what any set holds out
+        self._prepared: dict[Path, Prepared] = {}
         for name, one in settings.sets.items():
             key = digest([VERSION, self.hashes[name], one.group_field, settings.held_out, MOST_HELD_OUT])
-            path = folder / f"held-out-{key}"
-            if not path.with_suffix(".json").exists():
-                self._hold_out(name, path)
-            self.barred.update(keys := read_json(path.with_suffix(".json"), VERSION)["keys"])
+            path = folder / f"held-out-{key}.jsonl"
+            self.barred.update(keys := self._hold_out(name, path))
             if keys:
-                self.held_out[name] = path.with_suffix(".jsonl")
+                self.held_out[name] = path
 
     def _keys(self, name: str, record: Record, pairs: Exchanges) -> list[int]:
         """Of the record's group, if the set has groups, and of its first request. Plain text has none."""
@@ -70,8 +61,11 @@ class Sets:
             texts.append(request)
         return [xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in texts]
 
-    def _hold_out(self, name: str, path: Path) -> None:
+    def _hold_out(self, name: str, path: Path) -> list[int]:
         """One exchange of each group or request with a low hash, so that parallel sets hold out the same."""
+        with suppress(Unreadable, FileNotFoundError):
+            if (about := read_json(path.with_suffix(".json"), VERSION))["content"] == content_hash([path]):
+                return about["keys"]
         wanted, total, sizes = self.settings.held_out, 0, Counter[int]()
         firsts: dict[int, tuple[list[int], str, str]] = {}
         for record, pairs in self._read(name):
@@ -88,9 +82,10 @@ class Sets:
             if sizes[key] <= room:
                 room -= sizes[key]
                 held.append(firsts[key])
-        records = ({"prompt": prompt, "response": response} for _, prompt, response in held)
-        write_records(path.with_suffix(".jsonl"), records)
-        write_json(path.with_suffix(".json"), {"keys": [key for keys, *_ in held for key in keys]}, VERSION)
+        write_records(path, ({"prompt": prompt, "response": response} for _, prompt, response in held))
+        barred = [key for keys, *_ in held for key in keys]
+        write_json(path.with_suffix(".json"), {"keys": barred, "content": content_hash([path])}, VERSION)
+        return barred
 
     def _read(self, name: str) -> Iterator[tuple[Record, Exchanges]]:
         """A record with an empty response has no exchanges."""
@@ -107,32 +102,35 @@ class Sets:
         writer = llm and [llm.model, llm.temperature, llm.max_tokens]
         tokens = asdict(vocabulary) | {"file": content_hash([vocabulary.file]), "seq_len": seq_len}
         folder = self.folder / f"samples-{digest([VERSION, source, change, writer, tokens])}"
-        if not folder.exists():
-            self._make(part, vocabulary, seq_len, folder)
-        return Prepared(Samples(folder), **read_json(folder.with_suffix(".json"), VERSION))
+        if folder not in self._prepared:
+            try:
+                about = read_json(folder.with_suffix(".json"), VERSION)
+                prepared = Prepared(Samples(folder), about["empty"], about["changed"], about["rho"])
+            except Unreadable:
+                remove(folder)
+                prepared = self._make(part, vocabulary, seq_len, folder)
+            self._prepared[folder] = prepared
+        return self._prepared[folder]
 
-    def _make(self, part: Part, vocabulary: Vocabulary, seq_len: int, folder: Path) -> None:
+    def _make(self, part: Part, vocabulary: Vocabulary, seq_len: int, folder: Path) -> Prepared:
         about: dict[str, Any] = {"empty": 0, "changed": None, "rho": None}
         selected = self._select(part, about)
+        texts = (pairs for _, pairs in selected)
+        if part.perturb:
+            from ..perturbing import perturb
 
-        def texts() -> Iterator[Exchanges]:
-            if part.perturb:
-                from ..perturbing import perturb
-
-                before, after = self.folder / "selected.jsonl", folder.with_suffix(".jsonl")
-                write_records(before, (record.fields for record, _ in selected))
-                summary = perturb(part.perturb, before, after, 0, vocabulary.file, self.settings.llm)
-                before.unlink()
-                note(f"{part.set}, {summary}")
-                if not summary.changed:
-                    raise UserError(f"{part.label}: changes no sample, so the arm would test nothing")
-                about.update(changed=summary.changed, rho=summary.rho)
-                yield from (pairs for pairs in map(_exchanges, read_records(after)) if any(pairs[0]))
-            else:
-                yield from (pairs for _, pairs in selected)
-            write_json(folder.with_suffix(".json"), about, VERSION)
-
-        write_samples(texts(), vocabulary, seq_len, folder)
+            before, after = self.folder / "selected.jsonl", folder.with_suffix(".jsonl")
+            write_records(before, (record.fields for record, _ in selected))
+            summary = perturb(part.perturb, before, after, 0, vocabulary.file, self.settings.llm)
+            before.unlink()
+            note(f"{part.set}, {summary}")
+            if not summary.changed:
+                raise UserError(f"{part.label}: changes no sample, so the arm would test nothing")
+            about.update(changed=summary.changed, rho=summary.rho)
+            texts = (pairs for pairs in map(_exchanges, read_records(after)) if any(pairs[0]))
+        samples = write_samples(texts, vocabulary, seq_len, folder)
+        write_json(folder.with_suffix(".json"), about, VERSION)
+        return Prepared(samples, **about)
 
     def _select(self, part: Part, about: dict[str, Any]) -> Iterator[tuple[Record, Exchanges]]:
         found, seen = False, dict[str, None]()

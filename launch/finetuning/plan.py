@@ -10,6 +10,7 @@ from ...common.errors import UserError
 from ...common.files import digest, locked
 from ...data_mix.totals import apportion
 from ...eval.results import RunKey
+from ...train.checkpoints import Checkpoints
 from ...train.finetune.feed import Portion
 from ...train.record import Record
 from ...train.settings import TrainSettings
@@ -69,6 +70,10 @@ class Plan:
 
     def tuned(self, run: RunKey) -> Path | None:
         return self.records(run)[-1].folder if self.stages[run.model, run.arm] else None
+
+    def has_weights(self, run: RunKey) -> bool:
+        tuned, stages = self.tuned(run), self.stages[run.model, run.arm]
+        return not tuned or stages[-1].settings.steps in Checkpoints(tuned).steps()
 
 
 def plan_finetune(settings: Finetune) -> Plan:

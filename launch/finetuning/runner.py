@@ -6,22 +6,21 @@ from functools import partial
 from pathlib import Path
 
 from ...common.errors import UserError
-from ...common.files import digest, locked, refuse_occupied, write_json
+from ...common.files import locked, refuse_occupied, write_json
 from ...common.progress import note
 from ...common.settings import suggest
 from ...eval.evaluate import evaluate_benchmark
-from ...eval.grading import check_graders
+from ...eval.language_model import LanguageModel
 from ...eval.results import RunKey
 from ...eval.scores import Scores
 from ...eval.settings import Task
-from ...eval.tasks.items import Benchmark, load_benchmarks, load_items
-from ...train.checkpoints import Checkpoints
+from ...eval.tasks.items import Benchmark, load_items
 from ...train.finetune.feed import SampleFeed
 from ...train.loop import Job, train
 from ...train.monitor import Diverged, raise_if_diverged
-from ...train.record import Record
+from ...train.record import RECORD, Record
 from ...train.world import World, join_world
-from ..evaluation import METHOD
+from ..evaluation import ScoreFiles, check_tasks
 from .bases import export
 from .plan import Plan, plan_finetune
 from .report import write_report
@@ -37,18 +36,28 @@ def finetune(
 
     If a run diverges the others go on, and `Diverged` is raised after the report is written.
     """
-    chosen, benchmarks = _choose(settings, arm, seed, model), dict[str, Benchmark]()
+    chosen, tasks, held_out = _choose(settings, arm, seed, model), list[Benchmark](), dict[str, Benchmark]()
+
+    def files(plan: Plan, run: RunKey) -> ScoreFiles:
+        record = plan.records(run)[-1]
+        return ScoreFiles(record.folder / "scores", record.identity, tasks, held_out)
+
+    def is_whole(plan: Plan, run: RunKey) -> bool:
+        """A finished run may lose its checkpoints, to free the disk, once nothing more is asked of it."""
+        return plan.state(run) == "finished" and (plan.has_weights(run) or not files(plan, run).lacking)
 
     def prepare() -> tuple[Plan, list[RunKey]]:
-        if not (settings.out / "_stages").exists():  # then a report or a run here is a study's
-            found = [*settings.out.glob("report.html"), *settings.out.glob("*/seed-*/run.json")]
-            if found:
-                raise _in_the_way(found[0])
-        check_graders(tasks := load_benchmarks(settings.eval))
+        _refuse_foreign(settings.out)
+        tasks.extend(check_tasks(settings))
         plan = plan_finetune(settings)
-        benchmarks.update(_held_out(plan) | {f"task-{one.task.name}": one for one in tasks})
+        held_out.update({name: _held_out(name, path) for name, path in plan.held_out.items()})
         _link_runs(plan)
-        return plan, [run for run in chosen if not _is_whole(plan, run, benchmarks)]
+        return plan, [run for run in chosen if not is_whole(plan, run)]
+
+    def score(label: str, model: LanguageModel, benchmark: Benchmark) -> Scores:
+        is_task = all(benchmark is not one for one in held_out.values())
+        scores = evaluate_benchmark(replace(model, chat=is_task), benchmark, label)
+        return scores if is_task else replace(scores, kind="domain", dimension="")
 
     with join_world(settings.train.device) as world:
         plan, left = world.once(prepare)
@@ -60,10 +69,9 @@ def finetune(
     states = {run: plan.state(run) for run in plan.runs}
     scores = {}
     for run in filter(lambda run: states[run] == "finished", plan.runs):
-        if run in chosen:
-            _evaluate(plan, run, benchmarks)
-        if benchmarks and not _lacking(plan, run, benchmarks):
-            scores[run] = list(map(Scores.load, _score_files(plan, run, benchmarks).values()))
+        if (own := files(plan, run)).sets and (run in chosen or not own.lacking):
+            load = partial(plan.bases[run.model].language_model, plan.tuned(run), settings.train.device)
+            scores[run] = own.complete(load, partial(score, run.label))
     report = write_report(plan, states, scores)
     raise_if_diverged([run.label for run in chosen if states[run] == "failed"], report)
     return report
@@ -82,6 +90,8 @@ def export_finetuned(
     run, plan = _choose(settings, arm, seed, model)[0], plan_finetune(settings)
     if (state := plan.state(run)) != "finished":
         raise UserError(f"{run.label} is {state} with these settings; run the command without --export first")
+    if not plan.has_weights(run):
+        raise UserError(f"{plan.tuned(run)}: has no checkpoint of its last step; delete it, and train again")
     export(plan.bases[run.model], plan.tuned(run), folder)
 
 
@@ -99,14 +109,6 @@ def _choose(settings: Finetune, arm: str | None, seed: int | None, model: str | 
         for each_arm in ([arm] if arm else settings.arms)
         for each_seed in (settings.seeds if seed is None else [seed])
     ]
-
-
-def _is_whole(plan: Plan, run: RunKey, benchmarks: dict[str, Benchmark]) -> bool:
-    """A finished run may lose its checkpoints, to free the disk, once nothing more is asked of it."""
-    if not (tuned := plan.tuned(run)):
-        return True
-    usable = Checkpoints(tuned).steps() or not _lacking(plan, run, benchmarks)
-    return plan.state(run) == "finished" and bool(usable)
 
 
 def _train(plan: Plan, run: RunKey, world: World, diverged: set[Path]) -> None:
@@ -138,6 +140,16 @@ def _in_the_way(path: Path) -> UserError:
     return UserError(f"{path}: is in the way, and `moemix finetune` did not write it; choose another out")
 
 
+def _refuse_foreign(out: Path) -> None:
+    """A study's runs are folders, where ours are links, and a report that has no stages is not ours."""
+    runs = (run for run in (*out.glob("*/seed-*"), *out.glob("*/*/seed-*")) if not run.is_symlink())
+    found = [record for run in runs for record in run.glob(RECORD)]
+    if not (out / "_stages").exists():
+        found += [*out.glob("report.html"), *out.glob("results.json")]
+    if found:
+        raise _in_the_way(found[0])
+
+
 def _link_runs(plan: Plan) -> None:
     """Point each run's name at its last stage, unless a name leads to work done with other settings."""
     links = {plan.settings.out / run.label: plan.records(run)[-1] for run in plan.runs}
@@ -157,34 +169,8 @@ def _write_ledger(record: Record, labels: list[str], samples: dict[str, int]) ->
     write_json(record.folder / "ledger.json", {"parts": parts}, LEDGER_VERSION)
 
 
-def _held_out(plan: Plan) -> dict[str, Benchmark]:
-    """By the start of their score files' names. Their prompts are already in the format of training."""
-    found = {}
-    for name, path in plan.held_out.items():
-        task = Task(
-            name="held-out", source=str(path), prompt="{{prompt}}", answer="{{response}}", separator=""
-        )
-        task = task.model_copy(update={"name": name})  # a set may have the name of a built-in task
-        found[f"domain-{name}"] = Benchmark(task, load_items(task), False)
-    return found
-
-
-def _score_files(plan: Plan, run: RunKey, benchmarks: dict[str, Benchmark]) -> dict[str, Path]:
-    folder = plan.records(run)[-1].folder / "scores"
-    return {
-        name: folder / f"{name}-{digest([METHOD, one.fingerprint])}.json" for name, one in benchmarks.items()
-    }
-
-
-def _lacking(plan: Plan, run: RunKey, benchmarks: dict[str, Benchmark]) -> dict[str, Path]:
-    return {name: path for name, path in _score_files(plan, run, benchmarks).items() if not path.exists()}
-
-
-def _evaluate(plan: Plan, run: RunKey, benchmarks: dict[str, Benchmark]) -> None:
-    if not (lacking := _lacking(plan, run, benchmarks)):
-        return
-    model = plan.bases[run.model].language_model(plan.tuned(run), plan.settings.train.device)
-    for name, path in lacking.items():
-        is_task = name.startswith("task-")
-        scores = evaluate_benchmark(replace(model, chat=is_task), benchmarks[name], run.label)
-        (scores if is_task else replace(scores, kind="domain", dimension="")).save(path)
+def _held_out(name: str, path: Path) -> Benchmark:
+    """Its prompts are already in the format of training."""
+    task = Task(name="held-out", source=str(path), prompt="{{prompt}}", answer="{{response}}", separator="")
+    task = task.model_copy(update={"name": name})  # a set may have the name of a built-in task
+    return Benchmark(task, load_items(task), False)

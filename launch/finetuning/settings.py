@@ -10,7 +10,7 @@ from ...code_data.perturb.kinds import KINDS
 from ...common.llm import LLMSettings
 from ...common.settings import Count, LocalPath, Name, Settings, load_settings
 from ...data_mix.sources import Location
-from ...eval.settings import EvalSettings
+from ...eval.settings import EvalSettings, split_group
 from ...train.finetune.settings import Tuning
 from ..study import Seeds, as_list, check_comparisons, check_folders, check_known
 
@@ -106,7 +106,7 @@ class Finetune(Settings):
             raise ValueError("give either model, such as HuggingFaceTB/SmolLM2-135M, or named models")
         check_comparisons(self.compare, self.arms)
         metrics = [*(f"bpb/{name}" for name in self.sets), *self.eval.metrics()]
-        check_known("metric in primary:", self.primary, metrics)
+        check_known("metric in primary:", (split_group(name)[0] for name in self.primary), metrics)
         for name, stages in self.arms.items():
             for stage in stages:
                 check_known(f"set in arms.{name}:", (part.set for part in stage.data), self.sets)

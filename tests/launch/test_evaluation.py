@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pytest
 from moemix.common.errors import UserError
@@ -50,6 +51,16 @@ def test_scores_are_kept_while_current_and_never_reused_after_a_change(trained, 
         patch.delattr(evaluation, "load_run_model")
         evaluate_study(study, data)
 
+    path = next(run.folder.glob("scores/*/task-math-*"))
+    whole = json.loads(path.read_text())
+    for damage in ({"bits": [1.0]}, {"bits": [None] * 6}, {"groups": ["a"]}, {"ids": 3}, {"bytes": "gone"}):
+        path.write_text(
+            json.dumps({key: value for key, value in (whole | damage).items() if value != "gone"})
+        )
+        assert set(first) - set(metrics()) == {"math/bpb"}
+    evaluate_study(study, data)
+    assert metrics() == first
+
     write_records(trained.with_name("math.jsonl"), SUMS[:-1])
     assert set(first) - set(metrics()) == {"math/bpb"}
     evaluate_study(study, data)
@@ -70,10 +81,11 @@ def test_eval_follows_training_and_agrees_with_the_export(trained, tmp_path):
     assert set(task) == {"", "'=0", "'=1"}
 
     moemix("export", trained, "--out", tmp_path / "hf")
-    moemix("eval", tmp_path / "hf", "--task", f"math={tmp_path / 'math.jsonl'}", "--out", tmp_path / "scores")
-    assert Scores.load(next(tmp_path.glob("scores/task-math-*.json"))).metrics() == {
-        "math/bpb": pytest.approx(task[""], rel=1e-4)
-    }
+    for _ in ("made", "made again"):
+        moemix("eval", tmp_path / "hf", "--task", f"math={tmp_path}/math.jsonl", "--out", tmp_path / "scores")
+        [path] = tmp_path.glob("scores/task-math-*.json")
+        assert Scores.load(path).metrics() == {"math/bpb": pytest.approx(task[""], rel=1e-4)}
+        path.write_text("{")
 
     with pytest.raises(UserError, match="other settings"):
         moemix("eval", trained, "train.lr=1e-4")
@@ -125,3 +137,16 @@ def test_a_task_named_on_the_command_line_keeps_the_studys_settings(small_study)
         3,
     )
     assert with_options(listed, ["gsm8k=org/other"]).tasks[0].shots == 1
+
+
+def test_a_trunk_is_scored_at_its_own_last_step(small_study):
+    study = load_study(small_study, ["branch_at=0.5"])
+    train_run(study, find_run(study, "_trunk"))
+    printed = moemix("eval", small_study, "branch_at=0.5", "--arm", "_trunk").stdout
+    assert printed.splitlines()[-1].split()[:2] == ["_trunk/seed-0", "6"]
+
+
+def test_the_table_never_replaces_a_tasks_file(small_study, tmp_path):
+    (tmp_path / "scores.csv").write_text("question,answer\n1+1,2\n")
+    with pytest.raises(UserError, match="both an input and an output"):
+        moemix("eval", small_study, "--task", f"gsm8k={tmp_path}/scores.csv", "--out", tmp_path)

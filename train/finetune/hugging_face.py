@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ...common.errors import UserError
 from ...model.config import ModelConfig
 from ...model.inputs import NOT_SCORED, PADDING, Inputs, StepSize
 from ...model.losses import language_loss
@@ -107,8 +106,6 @@ def _attend_within(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tenso
 def read_weights(network: nn.Module, stage: Path) -> None:
     """Give the base model the weights of a stage's last checkpoint."""
     checkpoints = Checkpoints(stage)
-    if not (steps := checkpoints.steps()):
-        raise UserError(f"{stage}: has no checkpoint; delete this folder, and train it again")
-    with open_slices(Checkpoint.open(checkpoints.path(steps[-1]))) as slices:
+    with open_slices(Checkpoint.open(checkpoints.path(checkpoints.steps()[-1]))) as slices:
         for name, parameter in network.named_parameters():
             slices.read(f"model/network.{name}", parameter)

@@ -1,7 +1,7 @@
 """Tokenized samples on disk. A token that is not scored is stored as its complement, ~id."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
@@ -9,13 +9,23 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64
 
-from ...common.files import atomic, check_size, read_json, write_json
+from ...common.files import atomic, check_size, damaged, read_json, write_json
 from ...data_mix.tokenizer import encoder_for
 
 VERSION = 1
 BATCH = 1024
+ARRAYS = {"tokens.bin": "<i4", "bounds.bin": "<i8"}
 
 Exchanges = list[tuple[str, str]]  # prompts and their responses; plain text is a response to ""
+
+
+def content_hash(files: Iterable[Path]) -> str:
+    content = xxh3_64()
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                content.update(block)
+    return content.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -40,44 +50,35 @@ class Samples:
         self.folder, self._arrays = folder, list[np.ndarray]()
         check_size(folder / "tokens.bin", 4 * (self.counts["tokens"] + len(self)))
         check_size(folder / "bounds.bin", 8 * (len(self) + 1))
+        if content_hash(folder / name for name in ARRAYS) != self.fingerprint:
+            raise damaged(folder / "tokens.bin")
 
     def __len__(self) -> int:
         return self.counts["samples"]
 
     def __getitem__(self, index: int) -> np.ndarray:
         if not self._arrays:  # mapped late, so that ranks can send each other this object
-            self._arrays = [
-                np.memmap(self.folder / name, dtype, "r")
-                for name, dtype in (("tokens.bin", "<i4"), ("bounds.bin", "<i8"))
-            ]
+            self._arrays = [np.memmap(self.folder / name, dtype, "r") for name, dtype in ARRAYS.items()]
         tokens, bounds = self._arrays
         return tokens[bounds[index] : bounds[index + 1]]
 
 
-def write_samples(
-    texts: Iterable[Exchanges],
-    vocabulary: Vocabulary,
-    seq_len: int,
-    folder: Path,
-    advance: Callable[[float], None] = lambda _: None,
-) -> Samples:
-    counts, content, lengths, texts = Counter[str](), xxh3_64(), [0], iter(texts)
+def write_samples(texts: Iterable[Exchanges], vocabulary: Vocabulary, seq_len: int, folder: Path) -> Samples:
+    counts, lengths, texts = Counter[str](), [0], iter(texts)
     with atomic(folder) as scratch:
         scratch.mkdir()
         with (scratch / "tokens.bin").open("wb") as file:
             while batch := list(islice(texts, BATCH)):
                 for pairs, tokens in zip(batch, _tokenize(batch, vocabulary), strict=True):
                     for sample in _fitted(tokens, not pairs[0][0], seq_len, counts):
-                        file.write(stored := sample.astype("<i4").tobytes())
-                        content.update(stored)
+                        file.write(sample.astype("<i4").tobytes())
                         lengths.append(len(sample))
                         counts["scored"] += int(np.count_nonzero(sample[1:] >= 0))
-                advance(len(batch))
         bounds = np.cumsum(lengths, dtype="<i8")
         (scratch / "bounds.bin").write_bytes(bounds.tobytes())
-        content.update(bounds.tobytes())
+        fingerprint = content_hash(scratch / name for name in ARRAYS)
         counts.update(samples=len(bounds) - 1, tokens=int(bounds[-1]) - len(bounds) + 1)
-        write_json(scratch / "about.json", {"fingerprint": content.hexdigest(), "counts": counts}, VERSION)
+        write_json(scratch / "about.json", {"fingerprint": fingerprint, "counts": counts}, VERSION)
     return Samples(folder)
 
 

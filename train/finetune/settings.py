@@ -24,6 +24,7 @@ class Tuning(TrainSettings):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     weight_decay: float = Field(0.0, ge=0)
     keep_checkpoints: int = Field(1, ge=0)
+    cuda_graph: bool = False  # the rows of a step vary
     tokens: Count = Field(2**61, exclude=True)  # until `resolve` knows the samples
 
     @classmethod

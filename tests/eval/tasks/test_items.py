@@ -102,6 +102,10 @@ def test_the_hub_is_asked_for_each_subset_and_split(monkeypatch):
     assert len(items) == 7 and items[0].gold == r"\frac{1}{2}"
     assert all("test" in item.prompt and "".join(item.shots).count(" train") == 4 for item in items)
 
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: {}["offline"])
+    with pytest.raises(UserError, match="offline"):  # where datasets would fall back on its cache
+        load_items(Task(name="math", revision="v1"))
+
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {}["offline"])
     with pytest.raises(UserError, match=r"cannot load openai/gsm8k main test(?s:.*)source: PATH"):
         load_items(Task(name="gsm8k"))

@@ -2,7 +2,6 @@ import gc
 import json
 import math
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -17,7 +16,7 @@ from moemix.code_data.perturb.kinds import KINDS
 from moemix.common.errors import Stopped, UserError
 from moemix.common.records import read_records, write_records
 from moemix.eval.evaluate import evaluate_tasks
-from moemix.eval.hugging_face import from_hf
+from moemix.eval.hugging_face import from_hf, load_hf_model
 from moemix.eval.scores import Scores
 from moemix.eval.settings import EvalSettings
 from moemix.launch.finetuning import runner
@@ -28,81 +27,7 @@ from moemix.launch.study import load_study
 from moemix.launch.training import train_run
 from moemix.train.data_parallel import ShardedEngine
 from moemix.train.monitor import Diverged
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
-
-FILE = """
-out: tuned
-model: {shared}/base
-sets: {{code: {shared}/code.jsonl, prose: {shared}/prose.jsonl}}
-held_out: 4
-train: {{max_steps: 3, batch_size: 6, seq_len: 96, lr: 3e-3, device: cpu}}
-arms: {{code: code}}
-"""
-WORDS = "apple river stone cloud seven table green north".split()  # noqa: SIM905
-
-
-def code_record(number):
-    language = ("python", "javascript")[number % 2]
-    comment = ("#", "//")[number % 2] + f" add {WORDS[number % 8]}"
-    output = f"```{language}\n{comment}\ntotal = {number} + 1\n```"
-    return {
-        "instruction": f"Add one to {number}.",
-        "input": "",
-        "output": output,
-        "language": language,
-        "rank": number,
-    }
-
-
-def prose_record(number):
-    words = " ".join(random.Random(number).choices(WORDS, k=2 + number % 9))
-    return {"instruction": f"Say words {number}", "context": "Be brief.", "response": words}
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finetune")
-    code, prose = list(map(code_record, range(60))), list(map(prose_record, range(44)))
-    write_records(folder / "code.jsonl", code)
-    write_records(folder / "prose.jsonl", prose)
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=["</s>", "<s>"], initial_alphabet=alphabet)
-    backend.train_from_iterator((str(value) for record in code + prose for value in record.values()), trainer)
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", bos_token="<s>").save_pretrained(
-        folder / "base"
-    )
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=330, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
-        num_key_value_heads=2, tie_word_embeddings=True, initializer_range=0.2, eos_token_id=0,
-    )  # fmt: skip
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "base")
-    return folder
-
-
-@pytest.fixture
-def load(shared, tmp_path):
-    (tmp_path / "f.yaml").write_text(FILE.format(shared=shared))
-    return lambda *overrides: load_finetune(tmp_path / "f.yaml", overrides)
-
-
-@pytest.fixture
-def tune(load, monkeypatch):
-    """Trains and evaluates, and leaves out the report, which takes most of the time."""
-    monkeypatch.setattr(runner, "write_report", lambda *_: None)
-
-    def run(*overrides, **chosen):
-        runner.finetune(settings := load(*overrides), **chosen)
-        return settings
-
-    return run
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def logged(folder, name="loss"):
@@ -111,12 +36,6 @@ def logged(folder, name="loss"):
 
 def request(prompt):
     return prompt.rpartition("User:\n")[2].removesuffix("\n\nAssistant:\n")
-
-
-def texts(plan, arm, part=0):
-    samples = plan.stages["", arm][0].portions[part].samples
-    decode = Tokenizer.from_file(str(plan.bases[""].vocabulary.file)).decode
-    return [decode([max(token, ~token) for token in samples[n].tolist()]) for n in range(len(samples))]
 
 
 def test_arms_share_stages_and_reach_a_report_grouped_by_axis(load, monkeypatch):
@@ -149,7 +68,7 @@ def test_arms_share_stages_and_reach_a_report_grouped_by_axis(load, monkeypatch)
 
 @pytest.mark.parametrize("own", [False, True])
 def test_an_export_holds_the_weights_and_format_that_training_and_evaluation_use(
-    tune, tmp_path, small_study, own
+    tune, tmp_path, small_study, shared, own
 ):
     overrides = ["arms={one: code, two: [code, {data: prose, train: {max_steps: 1, batch_size: 40}}]}"]
     if own:
@@ -191,7 +110,8 @@ def test_an_export_holds_the_weights_and_format_that_training_and_evaluation_use
     assert again.bits == pytest.approx(scores.bits, rel=1e-4)
 
     # The second stage's only step reads all of its set, with the weights that the first one ended on.
-    pairs = [(f"{r['instruction']}\n\nBe brief.", r["response"]) for r in map(prose_record, range(44))]
+    prose = (record.fields for record in read_records(shared / "prose.jsonl"))
+    pairs = [(f"{fields['instruction']}\n\nBe brief.", fields["response"]) for fields in prose]
     trained = [nats(*pair) for pair in pairs if pair[0] not in [item["prompt"] for item in held]]
     assert logged(settings.out / "two/seed-0") == pytest.approx([torch.cat(trained).mean().item()], rel=1e-4)
     with pytest.raises(UserError, match="already exists"):
@@ -224,10 +144,11 @@ def test_a_changed_setting_never_takes_the_place_of_finished_work(tune, tmp_path
     assert logged(run)[1:] != losses[1:]
     assert logged(first) == losses
 
-    for name in ("full/seed-0/run.json", "report.html"):  # a study's
+    for name in ("full/seed-0/run.json", "tiny/full/seed-0/run.json", "report.html"):  # a study's
         write_records(tmp_path / name, [])
         with pytest.raises(UserError, match=f"{name}: is in the way"):
             tune("out=.")
+        (tmp_path / name).unlink()
 
 
 def test_arms_cannot_differ_in_what_auto_precision_meant(tune, monkeypatch):
@@ -246,6 +167,34 @@ def test_deleted_checkpoints_are_trained_again_only_for_new_scores(tune, load, t
     task = f"name: t, source: {shared}/code.jsonl, prompt: '{{{{rank}}}}', answer: '{{{{output}}}}'"
     tune(f"eval={{limit: 2, tasks: [{{{task}}}]}}")
     assert len(list(run.glob("scores/task-t-*"))) == 1
+
+
+def test_damaged_scores_are_made_again_and_never_from_an_earlier_checkpoint(tune):
+    kept = "train.checkpoint_every=1", "train.keep_checkpoints=0"
+    run = tune(*kept).out / "code/seed-0"
+    path = next(run.glob("scores/domain-code-*"))
+    whole = path.read_text()
+    path.write_text(whole[:50])
+    shutil.rmtree(run / "checkpoints/step-00000003")
+    tune(*kept)
+    assert path.read_text() == whole
+
+
+def test_an_export_survives_the_bases_settings_and_names_a_full_disk(tune, tmp_path, shared, disk_full_at):
+    base = shutil.copytree(shared / "base", tmp_path / "base")
+    (base / "generation_config.json").write_text('{"temperature": 0.7}')  # which transformers will not save
+    tokenizer = AutoTokenizer.from_pretrained(base, chat_template={"default": "a", "tool_use": "b"})
+    tokenizer.add_tokens(["x" * 200_000])  # so that the weights fit on the disk, and this does not
+    tokenizer.save_pretrained(base)
+    settings = tune("model=./base", "arms.code=[]", "held_out=0")
+    plan = plan_finetune(settings)
+    with disk_full_at(150_000), pytest.raises(UserError, match="File too large"):
+        runner.export(plan.bases[""], None, tmp_path / "hf")
+    assert not list(tmp_path.glob("*hf"))
+
+    runner.export_finetuned(settings, tmp_path / "hf")
+    assert load_hf_model(tmp_path / "hf").chat
+    assert len({path.stat().st_mode for path in (tmp_path / "hf").iterdir()}) == 1
 
 
 def test_a_finished_run_frees_its_weights_without_waiting_for_the_collector(tune, monkeypatch):
@@ -293,97 +242,6 @@ def test_a_diverged_run_is_reported_and_the_others_go_on(load):
     results = json.loads((settings.out / "results.json").read_text())
     assert [row["state"] for row in results["runs"]] == ["failed", "finished"]
     assert any("not finite" in warning for warning in results["warnings"])
-
-
-def test_parts_are_filtered_mixed_and_perturbed(load, llm_server):
-    llm_server.respond = lambda _: "1. Add one to the number.\n2. Keep the sum."
-    arms = """arms={python: {data: {set: code, where: {Language: Python, rank: '<10'}}},
-        mixed: {data: [{set: code, share: 3}, {set: prose, share: 1}]},
-        few: {data: [code, prose], samples: 24},
-        steps: {data: {set: code, perturb: steps}}}"""
-    with pytest.raises(UserError, match=r"give llm\.server"):
-        plan_finetune(load(arms))
-    plan = plan_finetune(load(arms, f"llm={{server: '{llm_server.url}', model: m}}", "held_out=0"))
-    assert [text.split()[4] for text in texts(plan, "python")] == ["0.", "2.", "4.", "6.", "8."]
-    taken = {arm: [taken for _, taken in plan.stages["", arm][0].portions] for arm in ("mixed", "few")}
-    assert taken == {"mixed": [60, 20], "few": [14, 10]}
-    assert ["Keep the sum" in text and "total" not in text for text in texts(plan, "steps")] == [True] * 60
-
-
-def held_prompts(plan, name):
-    return [record.fields["prompt"] for record in read_records(plan.held_out[name])]
-
-
-def test_no_set_trains_on_a_held_out_request_or_group(load, tmp_path):
-    records = [code_record(number) | {"meta": {"function": number // 5}} for number in range(160)]
-    write_records(tmp_path / "grouped.jsonl", records)
-    write_records(tmp_path / "raw.jsonl", [{"text": r["instruction"], "meta": r["meta"]} for r in records])
-    sets = [
-        f"sets.{name}={{source: {name}.jsonl, group_field: meta.function}}" for name in ("grouped", "raw")
-    ]
-    plan = plan_finetune(load(*sets, "arms.grouped=grouped", "arms.raw=raw"))
-    code, grouped = (list(map(request, held_prompts(plan, name))) for name in ("code", "grouped"))
-    assert not any(one in text for one in code + grouped for text in texts(plan, "code"))
-    groups = [record["meta"] for record in records if record["instruction"] in grouped]
-    mates = [record["instruction"] for record in records if record["meta"] in groups]
-    assert (len(code), len(grouped), len(mates)) == (4, 3, 15)  # a fourth group would exceed a tenth
-    assert not any(one in text for one in mates for text in texts(plan, "grouped") + texts(plan, "raw"))
-
-
-def test_a_request_is_held_out_once_and_under_every_system_prompt(load, tmp_path):
-    records = [code_record(number) | {"system": text} for number in range(50) for text in ("Be kind.", "Hm.")]
-    write_records(tmp_path / "system.jsonl", records)
-    plan = plan_finetune(load("sets.code=system.jsonl"))
-    held = held_prompts(plan, "code")
-    assert [prompt.startswith("System:\nBe kind.\n\nUser:") for prompt in set(held)] == [True] * 4
-    assert len(trained := texts(plan, "code")) == 92
-    assert not any(request(prompt) in text for prompt in held for text in trained)
-
-
-def test_every_record_format_gives_the_same_sample(load, tmp_path):
-    turns = [{"from": "human", "value": "Hi\n\nthere"}, {"from": "gpt", "value": "Hello"}]
-    records = [
-        {"instruction": "Hi", "input": "there", "output": "Hello"},
-        {"instruction": "Hi", "context": "there", "response": "Hello"},
-        {"conversations": turns},
-        {"messages": [{"role": "user", "content": "Hi\n\nthere"}, {"role": "assistant", "content": "Hello"}]},
-        {"instruction": "Hi", "output": " "},
-        {"instruction": "Hi", "output": None},
-        {"conversations": turns[:1]},
-        {"content": "x = 1"},
-    ]
-    write_records(tmp_path / "all.jsonl", records)
-    plan = plan_finetune(load("sets.code=all.jsonl"))
-    assert texts(plan, "code") == ["User:\nHi\n\nthere\n\nAssistant:\nHello"] * 4 + ["x = 1"]
-    assert plan.stages["", "code"][0].prepared[0].empty == 3
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("arms.code=cod", "unknown set in arms.code: 'cod'; did you mean 'code'"),
-        ("arms.code={data: {set: code, perturb: rename-vars}}", "did you mean 'rename-variables'"),
-        ("arms.code={data: {set: code, where: {language: c}}}", "no sample .* it has language: python"),
-        ("arms.code={data: {set: code, where: {language: [python, js]}}}", "for language: js; it has"),
-        ("arms.code={data: [{set: code, share: 999}, {set: prose, share: 1}]}", "prose gets none"),
-        ("arms.code={data: {set: prose, perturb: remove-comments}}", "changes no sample"),
-        ("arms.code={data: code, samples: 57}", "at most 56 can be drawn"),
-        ("arms.code={data: [{set: code, share: 1}, prose]}", "a share to every part"),
-        ("train.tokens=1M", "give epochs or max_steps"),
-        ("train.seq_len=4", "every prompt fills all 4 tokens; raise"),
-        ("sets.code=f.yaml.jsonl", r"f\.yaml\.jsonl:2: expected `messages`"),
-        ("sets.code=none.jsonl", "no such file"),
-        ("model.arm=full", "should be a study's"),
-        ("model=./pickled", "cannot be loaded as a Hugging Face model"),
-    ],
-)
-def test_faults_are_named_before_training(load, tmp_path, shared, override, message):
-    write_records(tmp_path / "f.yaml.jsonl", [code_record(0), {"title": "a"}])
-    LlamaConfig.from_pretrained(shared / "base").save_pretrained(tmp_path / "pickled")
-    torch.save({}, tmp_path / "pickled/pytorch_model.bin")
-    with pytest.raises(UserError, match=message):
-        runner.finetune(load(override))
-    assert not (tmp_path / "tuned/_stages").exists()
 
 
 def test_shipped_files_hold_the_papers_settings():
