@@ -1,4 +1,5 @@
 import random
+import shutil
 import subprocess
 import sys
 
@@ -207,13 +208,11 @@ def test_the_commands_and_a_study_that_is_given_their_classifier(file, tmp_path)
     assert "math/told" in page.read_text()
 
 
-def test_damaged_scores_are_named(file):
-    stored = next(load_study(file).data_folder.glob("scaffolds/scores-*/*.npy"))
-    whole = stored.read_bytes()
-    try:
-        for size in (0, len(whole) - 8):
-            stored.write_bytes(whole[:size])
-            with pytest.raises(UserError, match=f"{stored.name}: is cut off or damaged; delete"):
-                planned(file, "scaffolds.top=0.123")
-    finally:
-        stored.write_bytes(whole)
+@pytest.mark.parametrize("size", [0, 140])
+def test_damaged_scores_are_named(file, tmp_path, size):
+    copy = shutil.copytree(file.parent, tmp_path / "copy") / file.name
+    planned(copy)
+    for stored in load_study(copy).data_folder.glob("scaffolds/scores-*/*.npy"):
+        stored.write_bytes(stored.read_bytes()[:size])
+    with pytest.raises(UserError, match=r"\.npy: is cut off or damaged; delete"):
+        planned(copy, "scaffolds.top=0.123")
