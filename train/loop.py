@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..common.errors import Stopped, UserError
+from ..common.errors import Stopped, UserError, describe
 from ..common.files import locked
 from ..common.progress import note, progress
 from ..model.inputs import StepSize
@@ -66,7 +66,7 @@ def train(job: Job, world: World, wait: bool = False, retry: bool = True) -> Che
             world.once(lambda: record.mark("failed", error=reason))
             raise
         except OSError as error:  # a failed write names no file
-            raise UserError(f"{record.folder}: {error}. Its checkpoints are kept") from error
+            raise UserError(f"{record.folder}: {describe(error)}. Its checkpoints are kept") from error
         world.once(lambda: job.write_ledger(start.samples))
         world.once(lambda: record.mark("finished"))
         return start
