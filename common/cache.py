@@ -6,9 +6,9 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from .errors import UserError
 from .files import NO_ROOM, locked, remove
@@ -32,7 +32,7 @@ def work_folder(out: Path) -> Iterator[Path]:
         remove(folder)
 
 
-class Cache:
+class Cache(AbstractContextManager["Cache"]):
     """A map from JSON to JSON in an SQLite file. Threads may share it.
 
     A kill loses what was put in the last `delay` seconds; a delay saves a disk flush for each.
@@ -45,9 +45,7 @@ class Cache:
         with self._using():
             self._database = database = sqlite3.connect(path, timeout=60, check_same_thread=False)
             if (found := database.execute("PRAGMA user_version").fetchone()[0]) not in (0, VERSION):
-                raise UserError(
-                    f"{path}: has format version {found}, and this moemix reads version {VERSION}"
-                )
+                raise UserError(f"{path}: has format version {found}, and this moemix reads {VERSION}")
             database.execute("CREATE TABLE IF NOT EXISTS results (name BLOB PRIMARY KEY, value TEXT)")
             database.execute(f"PRAGMA user_version = {VERSION}")
 
@@ -80,9 +78,6 @@ class Cache:
         with self._using():
             self._database.commit()
             self._database.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

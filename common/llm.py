@@ -1,18 +1,14 @@
-"""The one client for OpenAI-compatible chat servers: concurrent, retrying and cached on disk.
-
-with LLM(LLMSettings(server="http://localhost:8000/v1", model="NAME"), folder / "replies.sqlite") as llm:
-    note(str(llm.estimate(prompts)))
-    texts = [reply.text for reply in llm.map(prompts) if reply.ok]
-"""
+"""The one client for OpenAI-compatible chat servers: concurrent, retrying and cached on disk."""
 
 import json
 import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
@@ -97,7 +93,7 @@ class Estimate:
         )
 
 
-class LLM:
+class LLM(AbstractContextManager["LLM"]):
     """Threads may share one. `cache` is an SQLite file, which is made if it is missing."""
 
     def __init__(self, settings: LLMSettings, cache: Path) -> None:
@@ -169,9 +165,9 @@ class LLM:
     def _request(self, prompt: Prompt | Sample) -> tuple[dict[str, Any], bytes]:
         """The request, and its name in the cache. The server's address may change between runs."""
         sample = prompt if isinstance(prompt, Sample) else Sample(prompt, 0)
-        turns = (
-            [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-        )
+        turns = sample.prompt
+        if isinstance(turns, str):
+            turns = [{"role": "user", "content": turns}]
         messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
         request: dict[str, Any] = {"model": self.settings.model, "messages": messages}
         if self.settings.temperature is not None:
@@ -249,9 +245,6 @@ class LLM:
     def close(self) -> None:
         self._client.close()
         self._cache.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

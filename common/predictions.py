@@ -32,11 +32,8 @@ def judge(question: Mapping[str, Any], response: str, sandbox: Sandbox) -> Verdi
         return Verdict("no answer", f"Check: the response has no {kind} in the JSON form that was asked for.")
     correct = Verdict("correct", f"Check: the predicted {kind} is right.")
     if kind == "output":
-        return (
-            correct
-            if same_value(answer, expected)
-            else Verdict("wrong", "Check: the predicted output is wrong.")
-        )
+        wrong = Verdict("wrong", "Check: the predicted output is wrong.")
+        return correct if same_value(answer, expected) else wrong
     if not isinstance(answer, dict):
         return Verdict("no answer", "Check: the input must be an object with a key for each argument.")
     outcome = sandbox.run(Call(question["refcode"], question["funcname"], kwargs=answer))

@@ -1,11 +1,5 @@
-"""Run Python that nobody has read, confined by Landlock, seccomp and resource limits.
+"""Run Python that nobody has read, confined by Landlock, seccomp and resource limits."""
 
-with Sandbox() as sandbox:
-    sandbox.run(Call("def f(x): return x + 1", "f", [1])).value  # 2
-    passed = [outcome.ok for outcome in sandbox.map(Check(code) for code in programs)]
-"""
-
-import contextlib
 import hashlib
 import json
 import os
@@ -16,9 +10,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from .errors import UserError, require
 from .sandbox_rules import package_folders, readable_paths, system_call_filter
@@ -85,7 +80,7 @@ class Limits:
     disk: int = 2**26
 
 
-class Sandbox:
+class Sandbox(AbstractContextManager["Sandbox"]):
     """Runs each case in a new process, `workers` at a time (default: one a core). Threads may share it.
 
     `hash_seed` fixes the order of sets of strings and, with the case, its random numbers.
@@ -152,9 +147,6 @@ class Sandbox:
         while self._started:
             self._started.pop().stop()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -179,7 +171,7 @@ class _Worker:
 
     def ask(self, request: str) -> dict[str, str]:
         assert self.process.stdin and self.process.stdout and self.process.stderr
-        with contextlib.suppress(BrokenPipeError):
+        with suppress(BrokenPipeError):
             self.process.stdin.write(f"{self.unsent}{request}\n")
             self.process.stdin.flush()
         self.unsent = ""
@@ -189,7 +181,7 @@ class _Worker:
         raise UserError(f"the sandbox stopped, and runs no more code: {cause}. {NEEDS}")
 
     def stop(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self.process:
+        with suppress(BrokenPipeError), self.process:
             self.process.terminate()
             self.process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -83,9 +83,8 @@ def study_classifier(study: Study, corpus: Corpus) -> Classifier:
         for domains in (settings.positive, settings.negative)
     ]
     recipe = settings.model_dump(include=set(ClassifierSettings.model_fields))
-    stored = (
-        folder / f"classifier-{digest([RECIPE, recipe, [_identity(corpus, pools) for pools in classes]])}"
-    )
+    name = digest([RECIPE, recipe, [_identity(corpus, pools) for pools in classes]])
+    stored = folder / f"classifier-{name}"
 
     def train() -> None:
         from ..scaffold_classifier.training import describe, train_classifier

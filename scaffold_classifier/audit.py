@@ -12,10 +12,10 @@ from ..common.errors import UserError
 from ..common.overlap import BenchmarkIndex
 from ..common.pages import COLOURS, figure, inline, svg, write_page
 from ..common.progress import progress
-from ..common.records import find_files, read_records, refuse_empty
+from ..common.records import read_records
 from ..common.syntax import require_parsers
 from . import structure
-from .classifier import END, Classifier
+from .classifier import END, Classifier, input_files
 from .measures import MEASURES, holds_code, is_program
 from .metrics import auc
 from .picking import pick
@@ -33,9 +33,7 @@ class Document(NamedTuple):
 
 def read_documents(sources: Sequence[str | Path], text_field: str | None = None) -> Iterator[Document]:
     """A record's source is its `source` field, or else its file."""
-    files = [file for source in sources for file in find_files(source)]
-    refuse_empty(files, ", ".join(map(str, sources)))
-    for file in files:
+    for file in input_files(sources):
         for record in read_records(file):
             key = record.key("source")
             yield Document(record.text(text_field), str(record.fields[key] if key else file), record.place)
@@ -116,11 +114,8 @@ def _inspect(
                 [program, not program and holds_code(text), *(name in repeated for name in benchmarks)]
             )
             advance(1)
-    names = [
-        "Is source code",
-        "Holds a block of code",
-        *(f"Repeats an item of {name}" for name in benchmarks),
-    ]
+    repeats = (f"Repeats an item of {name}" for name in benchmarks)
+    names = ["Is source code", "Holds a block of code", *repeats]
     measures = dict(zip(MEASURES, np.transpose(values), strict=True))
     return measures, dict(zip(names, np.transpose(findings), strict=True))
 

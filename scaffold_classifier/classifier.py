@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..common.errors import UserError, require
 from ..common.files import read_json
+from ..common.records import find_files, refuse_empty
 from ..common.workers import batched
 from . import structure
 from .settings import Features
@@ -38,6 +39,13 @@ def feature_lines(texts: Sequence[str], features: Features) -> Iterator[str]:
     return (
         text.replace("\n", " ").replace(END, f"\\{END}").replace("__label__", "\\__label__") for text in texts
     )
+
+
+def input_files(sources: Sequence[str | Path]) -> list[Path]:
+    """The files of some files, folders or globs, which must hold a record."""
+    files = [file for source in sources for file in find_files(source)]
+    refuse_empty(files, ", ".join(map(str, sources)))
+    return files
 
 
 def batches(items: Iterable[T], text: Callable[[T], str] = str) -> Iterator[list[T]]:

@@ -10,9 +10,9 @@ from ..common.cache import work_folder
 from ..common.files import atomic, digest, refuse_overwrite
 from ..common.parts import PART_BYTES, Part, split_files
 from ..common.progress import note
-from ..common.records import check_output, find_files, refuse_empty, write_records
+from ..common.records import check_output, write_records
 from ..common.workers import write_missing
-from .classifier import Classifier, batches
+from .classifier import Classifier, batches, input_files
 
 
 def score_files(
@@ -25,10 +25,9 @@ def score_files(
 ) -> None:
     """Write each record, in order and with `score`, as JSONL. Run again, it keeps the finished parts."""
     out = Path(out)
-    files = [file for source in sources for file in find_files(source)]
+    files = input_files(sources)
     refuse_overwrite(files, [out])
     check_output(out)
-    refuse_empty(files, ", ".join(map(str, sources)))
     parts = split_files(files, part_bytes)
     names = [digest([classifier.identity, text_field, part.key]) for part in parts]
     with work_folder(out) as folder:

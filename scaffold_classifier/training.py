@@ -13,7 +13,7 @@ from ..common.cache import work_folder
 from ..common.errors import UserError, require
 from ..common.files import PARTIAL, publish, remove, write_json
 from ..common.progress import note, progress
-from ..common.records import find_files, read_records, refuse_empty
+from ..common.records import read_records
 from ..common.threads import ordered_map
 from .classifier import (
     ABOUT,
@@ -25,6 +25,7 @@ from .classifier import (
     Classifier,
     Scorer,
     feature_lines,
+    input_files,
     is_whole,
 )
 from .metrics import validate
@@ -43,9 +44,7 @@ ROWS_AT_ONCE = 2000
 
 def read_texts(sources: Sequence[str | Path], text_field: str | None = None) -> Iterator[str]:
     """The texts of files, folders or globs. A missing one is refused before any is read."""
-    files = [file for source in sources for file in find_files(source)]
-    refuse_empty(files, ", ".join(map(str, sources)))
-    return (record.text(text_field) for file in files for record in read_records(file))
+    return (record.text(text_field) for file in input_files(sources) for record in read_records(file))
 
 
 def train_classifier(

@@ -2,10 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
+from ...common.cache import Cache
 from ...common.sandbox import Call, Outcome, Sandbox
+from ...common.threads import ordered_map
 from .functions import Dropped, call
 
 MAX_BYTES, MAX_ITEMS, MAX_STRING, MAX_NUMBER = 1024, 20, 100, 128  # the paper's; each is exclusive
@@ -16,6 +19,23 @@ HASH_SEEDS = 8  # a set of two strings keeps its order under all of them once in
 
 # The generator runs after the reference code, whose imports and helpers it may use.
 GENERATE = "{refcode}\nimport random\n{input_generator}"
+Item = TypeVar("Item")
+
+
+def cached_runs(
+    path: Path, workers: int, work: Callable[[Item], Any], name: Callable[[Item], Any], items: Iterable[Item]
+) -> Iterator[tuple[Item, Any]]:
+    """Each item with `work(item)`, which is cached by `name(item)` unless it lacked a package."""
+
+    def cached(item: Item) -> tuple[Item, Any]:
+        if (result := cache.get(key := Cache.name(name(item)))) is None:
+            result = work(item)
+            if "missing package" not in str(result):
+                cache.put(key, result)
+        return item, result
+
+    with Cache(path, delay=1) as cache:
+        yield from ordered_map(cached, items, workers, ahead=512)
 
 
 def size_fault(value: Any) -> str:

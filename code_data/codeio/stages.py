@@ -7,10 +7,10 @@ rerun passes quickly through what is done, and a changed input never meets a sta
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...common.cache import Cache
 from ...common.errors import UserError
 from ...common.files import digest
 from ...common.llm import LLM, LLMSettings, Prompt, Reply, Sample
@@ -18,9 +18,8 @@ from ...common.predictions import judge
 from ...common.progress import note, progress
 from ...common.records import read_records, write_records
 from ...common.sandbox import Sandbox
-from ...common.threads import ordered_map
 from .functions import Dropped, examine
-from .pairs import make_pairs
+from .pairs import cached_runs, make_pairs
 from .questions import bare, conversation, example, joined, questions
 from .unify import REQUEST, parse_unified, read_sources
 
@@ -42,18 +41,17 @@ class Estimated(Exception):
     """Carries the estimate of the first stage that has requests to send."""
 
 
+@dataclass
 class Stages:
-    def __init__(
-        self,
-        settings: BuildSettings,
-        work: Path,
-        runs: Path,
-        sandboxes: list[Sandbox],
-        llm: LLM | None,
-        send: bool,
-    ) -> None:
-        self.settings, self.work, self.runs = settings, work, runs
-        self.sandboxes, self.llm, self.send = sandboxes, llm, send
+    settings: BuildSettings
+    work: Path
+    runs: Path
+    sandboxes: list[Sandbox]
+    llm: LLM | None
+    send: bool
+
+    def __post_init__(self) -> None:
+        self.execute = partial(cached_runs, self.runs, self.sandboxes[0].workers)
         self.sizes: dict[str, int] = {}
         self.drops: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -103,21 +101,6 @@ class Stages:
                 advance(reply is not None)
                 yield row, reply
         next(replies, None)  # its last step raises if the server took no request
-
-    def execute(
-        self, work: Callable[[Row], Any], name: Callable[[Row], Any], rows: Iterable[Row]
-    ) -> Iterator[Any]:
-        """Each row with `work(row)`, which is cached by `name(row)` unless it lacked a package."""
-
-        def cached(row: Row) -> tuple[Row, Any]:
-            if (result := cache.get(key := Cache.name(name(row)))) is None:
-                result = work(row)
-                if "missing package" not in str(result):
-                    cache.put(key, result)
-            return row, result
-
-        with Cache(self.runs, delay=1) as cache:
-            yield from ordered_map(cached, rows, self.sandboxes[0].workers, ahead=256)
 
     def unified(self) -> Iterator[Row]:
         if not (raw := next((row for row in self.read("sources") if "raw" in row), None)):

@@ -6,16 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...common.cache import Cache, work_folder
+from ...common.cache import work_folder
 from ...common.errors import UserError
 from ...common.files import refuse_overwrite
 from ...common.progress import progress
 from ...common.records import Record, check_output, find_files, read_records, refuse_empty, write_records
 from ...common.sandbox import Sandbox
-from ...common.threads import ordered_map
 from ...common.values import same_value
 from .functions import call, read_function
-from .pairs import HASH_SEEDS
+from .pairs import HASH_SEEDS, cached_runs
 
 REPRODUCED = "reproduced"
 
@@ -31,16 +30,11 @@ def verify(source: str | Path, out: str | Path, workers: int | None = None) -> C
     refuse_empty(files, source)
     pairs = sum(len(_function(record)["ios"]) for record in read_records(source))  # bad input stops us here
     counts: Counter[str] = Counter()
-    with (
-        work_folder(out) as work,
-        Sandbox(workers=workers, hash_seed=HASH_SEEDS) as sandbox,  # a seed that `build` has not used
-        Cache(work / "runs.sqlite", delay=1) as cache,
-        progress("verify", "pairs", pairs) as advance,
-    ):
 
-        def records() -> Iterator[dict[str, Any]]:
-            check = partial(_check, sandbox, cache)
-            for record, results in ordered_map(check, read_records(source), sandbox.workers, ahead=512):
+    def records(sandbox: Sandbox, runs: Path) -> Iterator[dict[str, Any]]:
+        check = partial(_results, sandbox)
+        with progress("verify", "pairs", pairs) as advance:
+            for record, results in cached_runs(runs, sandbox.workers, check, _function, read_records(source)):
                 counts.update(status for status, _ in results)
                 advance(len(results))
                 yield record.fields | {
@@ -48,17 +42,15 @@ def verify(source: str | Path, out: str | Path, workers: int | None = None) -> C
                     "reasons": [reason for _, reason in results],
                 }
 
-        write_records(out, records())
+    # `build` has not used this seed.
+    with work_folder(out) as work, Sandbox(workers=workers, hash_seed=HASH_SEEDS) as sandbox:
+        write_records(out, records(sandbox, work / "runs.sqlite"))
     return counts
 
 
-def _check(sandbox: Sandbox, cache: Cache, record: Record) -> tuple[Record, list[tuple[str, str]]]:
+def _results(sandbox: Sandbox, record: Record) -> list[tuple[str, str]]:
     function = _function(record)
-    results = cache.get(name := Cache.name(function))
-    if results is None or any(status.startswith("missing package") for status, _ in results):
-        results = [_result(function, pair, sandbox) for pair in function["ios"]]
-        cache.put(name, results)
-    return record, results
+    return [_result(function, pair, sandbox) for pair in function["ios"]]
 
 
 def _function(record: Record) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import tee
+from itertools import chain, pairwise, tee
 from typing import TYPE_CHECKING, Any
 
 from ...common.records import Record
+from ...common.workers import batched
 from . import generated
 from .rules import perturb_samples
 from .samples import Rewrite, Sample, Snippet
@@ -36,19 +37,17 @@ class Job:
         return Sample(record, self.language)
 
 
-def batched(records: Iterable[Record], size: int) -> Iterator[list[Record]]:
+def even_batches(records: Iterable[Record], size: int) -> Iterator[list[Record]]:
     """Lists of about `size` characters. A short last one joins the one before it."""
-    full: list[Record] = []
-    batch: list[Record] = []
-    gathered = 0
-    for record in records:
-        batch.append(record)
-        gathered += sum(len(str(value)) for value in record.fields.values())
-        if gathered >= size:
-            if full:
-                yield full
-            full, batch, gathered = batch, [], 0
-    yield from filter(None, [full, batch] if gathered >= size / 2 else [full + batch])
+    for batch, following in pairwise(chain(batched(records, size, _characters), [[]])):
+        if sum(map(_characters, following)) < size / 2:
+            yield batch + following
+            return
+        yield batch
+
+
+def _characters(record: Record) -> int:
+    return sum(len(str(value)) for value in record.fields.values())
 
 
 def by_rule(job: Job, records: Sequence[Record]) -> Batch:

@@ -42,9 +42,8 @@ def parse_code(text: str, language: str) -> Code | None:
 def _too_deep(tree: "Tree") -> bool:
     level = [tree.root_node]
     for room in range(MAX_DEPTH, 0, -1):
-        if not (
-            level := [child for node in level if node.descendant_count > room for child in node.children]
-        ):
+        level = [child for node in level if node.descendant_count > room for child in node.children]
+        if not level:
             return False
     return True
 

@@ -100,9 +100,8 @@ def _spans(code: Code) -> Iterator[tuple[int, int, bool]]:
 
 
 def _is_string(statement: "Node") -> bool:
-    return statement.type == "expression_statement" and [part.type for part in statement.children] == [
-        "string"
-    ]
+    kinds = [part.type for part in statement.children]
+    return statement.type == "expression_statement" and kinds == ["string"]
 
 
 def _ends_a_block_of_strings(statement: "Node") -> bool:
@@ -128,13 +127,8 @@ def remove_comments(code: Code) -> bytes:
             edits.append((start, end, b"" if comment.indent is not None else b"\n"))  # it may end a statement
         else:
             joins = margin == start and comment.indent is None and not source[end : end + 1].isspace()
-            edits.append(
-                (
-                    start,
-                    end + (source[end] == 32 and (margin < start or comment.indent is not None)),
-                    b" " * joins,
-                )
-            )
+            spare_blank = source[end] == 32 and (margin < start or comment.indent is not None)
+            edits.append((start, end + spare_blank, b" " * joins))
     return edited(source, edits)
 
 
@@ -157,9 +151,8 @@ def reworded(source: bytes, comment: Comment, text: bytes) -> Edit:
     in_macro = source.endswith((b"\\\n", b"\\\r\n"), 0, comment.start - len(comment.indent or b""))
     if comment.indent is None or len(close) == 1 or (b"\n" not in old and close == b"*/") or in_macro:
         lines = [b" ".join(filter(None, lines))]
-    newline = (b"\r\n" if b"\r\n" in source[comment.start : comment.end + 2] else b"\n") + (
-        comment.indent or b""
-    )
+    line_end = b"\r\n" if b"\r\n" in source[comment.start : comment.end + 2] else b"\n"
+    newline = line_end + (comment.indent or b"")
     if comment.by_line:
         new = newline.join((mark + b" " + line).rstrip() for line in lines)
     elif close != b"*/":
@@ -194,9 +187,8 @@ def swap_comments(samples: Sequence[Sequence[tuple[bytes, list[Comment]]]], rng:
             if not (now := misfit(place, givers[place])):
                 break
             other = rng.randrange(len(places))
-            if misfit(place, givers[other]) + misfit(other, givers[place]) < now + misfit(
-                other, givers[other]
-            ):
+            swapped = misfit(place, givers[other]) + misfit(other, givers[place])
+            if swapped < now + misfit(other, givers[other]):
                 givers[place], givers[other] = givers[other], givers[place]
     edits: list[list[list[Edit]]] = [[[] for _ in pieces] for pieces in samples]
     for (owner, number, comment, text), giver in zip(places, givers, strict=True):

@@ -16,7 +16,7 @@ from ...common.progress import note, progress
 from ...common.records import Record, check_output, find_files, refuse_empty, write_records
 from ...common.syntax import language_of_path
 from ...common.workers import map_ordered
-from .batches import Batch, Job, batched, by_model, by_rule, prompts
+from .batches import Batch, Job, by_model, by_rule, even_batches, prompts
 from .kinds import KINDS, VERSION
 from .summary import Summary
 
@@ -39,7 +39,7 @@ def perturb_files(
             batches = by_model(job, _records(files), client)
         else:
             step = partial(_stored, job, work / digest([VERSION, repr(job), *map(stamp, files)]))
-            batches = map_ordered(step, enumerate(batched(_records(files), job.batch_bytes)), workers)
+            batches = map_ordered(step, enumerate(even_batches(_records(files), job.batch_bytes)), workers)
         advance = stack.enter_context(progress(job.kind, "samples"))
 
         def records() -> Iterator[dict[str, Any]]:

@@ -35,13 +35,11 @@ def _literal(walk: Walk, node: "Node", scope: Scope, _: str) -> "dict[Node, str]
             ]
             for part in (*keys, value):
                 if part.type == "literal_value":
-                    waiting.append(
-                        (part, inner if part is value else kind and kind.child_by_field_name("key"))
-                    )
+                    own = inner if part is value else kind and kind.child_by_field_name("key")
+                    waiting.append((part, own))
                 else:
-                    walk.visit(
-                        part, scope, key_role if part is not value and part.type == "identifier" else USE
-                    )
+                    is_named_key = part is not value and part.type == "identifier"
+                    walk.visit(part, scope, key_role if is_named_key else USE)
     return {outermost: DONE}
 
 

@@ -151,10 +151,8 @@ def _by_name(walk: Walk) -> None:
     if not keys:
         return
     # A function that is used as a value, or has no name of its own, may be behind any call.
-    values, is_dynamic = (
-        {b"", b"__call__", b"__init_subclass__", *NOT_CALLED.findall(source)},
-        DYNAMIC.search(source),
-    )
+    values = {b"", b"__call__", b"__init_subclass__", *NOT_CALLED.findall(source)}
+    is_dynamic = DYNAMIC.search(source)
     for name, scopes in functions.items():
         reaching = keys if is_dynamic or name in values else loose.get(name, ())
         for scope in scopes:
