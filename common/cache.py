@@ -41,7 +41,7 @@ class Cache(AbstractContextManager["Cache"]):
     def __init__(self, path: Path, delay: float = 0) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._delay, self._lock = path, delay, threading.Lock()
-        self._saved = time.monotonic()
+        self._saved, self._waiting = time.monotonic(), list[tuple[bytes, str]]()
         with self._using():
             self._database = database = sqlite3.connect(path, timeout=60, check_same_thread=False)
             if (found := database.execute("PRAGMA user_version").fetchone()[0]) not in (0, VERSION):
@@ -60,8 +60,10 @@ class Cache(AbstractContextManager["Cache"]):
         return row and json.loads(row[0])
 
     def put(self, name: bytes, value: Any) -> None:
+        self._waiting.append((name, json.dumps(value)))
         with self._using():
-            self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (name, json.dumps(value)))
+            while self._waiting:  # with those of the threads that queue behind, for one flush in all
+                self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", self._waiting.pop(0))
             if time.monotonic() - self._saved >= self._delay:
                 self._database.commit()
                 self._saved = time.monotonic()

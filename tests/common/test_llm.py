@@ -2,6 +2,7 @@ import socket
 import threading
 
 import pytest
+from moemix.common.cache import Cache
 from moemix.common.errors import UserError
 from moemix.common.llm import LLM, LLMSettings, Reply, Sample
 from moemix.launch.commands.llm_options import llm_settings
@@ -180,3 +181,9 @@ def test_a_damaged_cache_is_named(client, tmp_path):
     (tmp_path / "replies.sqlite").write_text("not a database" * 20)
     with pytest.raises(UserError, match=r"replies\.sqlite: this cache"):
         client()
+
+
+def test_a_reply_is_on_disk_before_it_is_given_out(client, tmp_path):
+    with client(concurrency=32) as llm, Cache(tmp_path / "replies.sqlite") as other_job:
+        for number, reply in enumerate(llm.map(map(str, range(100)))):
+            assert other_job.get(llm._request(str(number))[1])[0] == reply.text
