@@ -62,6 +62,8 @@ def train_classifier(
     out, settings = Path(out), settings or ClassifierSettings()
     if out.is_file() or {path.name for path in out.glob("*")} not in (set(), {MODEL, ABOUT}):
         raise UserError(f"{out}: holds something other than a classifier; choose a new folder")
+    if out.resolve() == Path.cwd():
+        raise UserError(f"{out}: is the current folder, which cannot be replaced; name a new one")
     classes = {"validation": {"positive": positive, "negative": negative}}
     if maths:
         classes["maths_validation"] = {"worked": maths[0], "expository": maths[1]}

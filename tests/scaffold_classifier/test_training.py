@@ -163,3 +163,9 @@ def test_ctrl_c_does_not_wait_for_fasttext(texts, tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, before)
     assert not waited and not list(tmp_path.iterdir())
     released.set()
+
+
+def test_the_current_folder_is_not_replaced(texts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="current folder"):
+        train_classifier(texts.code(20), texts.prose(20), ".")
