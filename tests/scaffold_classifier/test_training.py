@@ -152,6 +152,7 @@ def test_ctrl_c_does_not_wait_for_fasttext(texts, tmp_path, monkeypatch):
 
     def deaf(*_, **__):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        released.wait(0.3)  # Python misses a signal that comes just as it begins to wait
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         waited.append(released.wait(5))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
