@@ -11,6 +11,7 @@ from ..common.formats import COMPRESSED, RECORD_SUFFIXES
 from ..common.settings import Count, Name, Settings, settings_folder
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_OPTIONS = ("subset", "split", "revision")
 FILE_ENDINGS = (*RECORD_SUFFIXES, *COMPRESSED, ".txt", ".md", ".bin", ".idx")
 
 
@@ -28,18 +29,21 @@ def locate(source: str, info: ValidationInfo) -> str:
 Location = Annotated[str, AfterValidator(locate)]
 
 
-class Source(Settings):
-    """A file, folder, glob, Hub dataset or Megatron prefix."""
-
+class SourceOptions(Settings):
     shorthand = "source"
-    source: Location
-    weight: float | None = Field(None, ge=0)  # within its domain; by default, in proportion to tokens
     text_field: str | None = None
     group_field: str | None = None  # documents that share its value are held out together
     max_tokens: Count | None = None
-    subset: str | None = None  # these three choose within a Hub dataset
+    subset: str | None = None
     split: str | None = None
     revision: str | None = None
+
+
+class Source(SourceOptions):
+    """A file, folder, glob, Hub dataset or Megatron prefix."""
+
+    source: Location
+    weight: float | None = Field(None, ge=0)  # within its domain; by default, in proportion to tokens
 
     @property
     def kind(self) -> Literal["files", "hub", "megatron"]:
@@ -52,29 +56,20 @@ class Source(Settings):
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
-        unfit = {"hub": (), "files": ("subset", "split", "revision")}.get(
-            self.kind, ("subset", "split", "revision", "text_field", "group_field")
-        )
-        for option in unfit:
+        unfit = {"hub": (), "files": HUB_OPTIONS, "megatron": (*HUB_OPTIONS, "text_field", "group_field")}
+        for option in unfit[self.kind]:
             if getattr(self, option) is not None:
                 what = "Megatron data" if self.kind == "megatron" else "local files"
                 raise ValueError(f"{option} does not apply to {what}")
         return self
 
 
-class Domain(Settings):
+class Domain(SourceOptions):
     """A weight, with one source or several named ones, which inherit the options given here."""
 
-    shorthand = "source"
     weight: float = Field(ge=0)
     source: Location | None = None
     sources: dict[Name, Source] | None = None
-    text_field: str | None = None
-    group_field: str | None = None
-    max_tokens: Count | None = None
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
 
     @model_validator(mode="after")
     def _has_sources(self) -> Self:
@@ -86,7 +81,7 @@ class Domain(Settings):
                 raise ValueError("give a weight to all of its sources or to none")
             if None not in weights and not any(weights):
                 raise ValueError("its sources all have weight 0")
-            for option in ("max_tokens", "subset", "split", "revision"):
+            for option in ("max_tokens", *HUB_OPTIONS):
                 if getattr(self, option) is not None:
                     raise ValueError(f"set {option} on each of its sources")
         for source in self.named_sources("").values():
