@@ -1,16 +1,17 @@
 """Files cut into parts that can be read on their own, for parallel and resumable work."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from itertools import chain
+from functools import cache, cached_property
+from itertools import chain, groupby
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from xopen import xopen
 
+from .errors import UserError
 from .files import digest
 from .formats import (
     Record,
@@ -25,20 +26,33 @@ from .formats import (
 )
 from .progress import progress
 from .tables import MAX_RECORD
+from .threads import ordered_map
+from .workers import batched
 
 PART_BYTES = 32 * 2**20
 CHUNK = 2**20
 PROBES = 8
-Stamp = tuple[str, int, int, int]
 Item = TypeVar("Item")
 _paused = threading.local()
+
+
+class Stamp(NamedTuple):
+    path: str
+    size: int
+    inode: int  # a renamed folder, or a link that is turned elsewhere, changes no file's times
+    modified: int
+    changed: int
 
 
 def stamp(path: Path) -> Stamp:
     """Changes whenever the file does, even if its size and modification time are kept."""
     with naming(path):
         status = path.stat()
-    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    # A second write in the same tick of the file system's clock would not show, so let that tick pass.
+    tick = 0.01 if status.st_ctime_ns % 10**9 else 2
+    if 0 <= (age := time.time() - status.st_ctime) < tick:
+        time.sleep(tick - age)
+    return Stamp(str(path.absolute()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @dataclass(frozen=True)
@@ -46,9 +60,14 @@ class Part:
     """Some whole files, or a span of one: row groups of Parquet, or else bytes of its content."""
 
     files: tuple[Path, ...]
+    stamps: tuple[Stamp, ...]
     size: int  # bytes on disk, for progress
-    key: str  # names the content, so work stored under it is never stale
     span: tuple[int, int | None] | None = None
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with the content, so work stored under it is never stale."""
+        return digest([self.stamps, self.span])
 
     @property
     def order(self) -> tuple[Path, int]:
@@ -61,50 +80,46 @@ class Part:
                 yield from read_file(path)
         else:
             yield from _read_span(self.files[0], *self.span)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        """Call this after reading the files, and before storing what was made of them."""
+        for path, before in zip(self.files, self.stamps, strict=True):
+            if stamp(path) != before:
+                raise UserError(f"{path}: changed while it was being read; run again")
+
+
+def gather_files(stamped: Iterable[tuple[Path, Stamp]], size: int) -> Iterator[Part]:
+    """Parts of whole files, of about `size` bytes on disk."""
+    for batch in batched(stamped, size, lambda file: file[1].size):
+        files, stamps = zip(*batch, strict=True)
+        yield Part(files, stamps, sum(state.size for state in stamps))
 
 
 def split_files(files: Iterable[Path], part_bytes: int = PART_BYTES) -> list[Part]:
     """Parts of about `part_bytes` of text. Read in turn, they give each record once and in order."""
     parts: list[Part] = []
-    small: dict[Path, Stamp] = {}
-    gathered = 0
-
-    def flush() -> None:
-        nonlocal gathered
+    for small, group in groupby(_probed(list(files), part_bytes), lambda f: f[1].size < part_bytes / 32):
         if small:
-            parts.append(Part(tuple(small), gathered, digest(list(small.values()))))
-        small.clear()
-        gathered = 0
-
-    for path, state, starts in _probed(list(files), part_bytes):
-        size = state[1]
-        if size < part_bytes / 32:
-            small[path] = state
-            gathered += size
-            if gathered >= part_bytes / 2:
-                flush()
+            parts += gather_files(((path, state) for path, state, _ in group), -(-part_bytes // 2))
             continue
-        flush()
-        for span in zip(starts, [*starts[1:], None], strict=True):
-            key = digest([state, span])
-            parts.append(Part((path,), size // len(starts), key, span if len(starts) > 1 else None))
-    flush()
+        for path, state, starts in group:
+            spans = zip(starts, [*starts[1:], None], strict=True) if starts[1:] else [None]
+            parts += (Part((path,), (state,), state.size // len(starts), span) for span in spans)
     return parts
 
 
 def _probed(files: list[Path], part_bytes: int) -> Iterator[tuple[Path, Stamp, list[int]]]:
     """Each file's stamp and the starts of its parts. Threads wait for the storage side by side."""
 
-    def probe(some: list[Path]) -> list[tuple[Path, Stamp, list[int]]]:
-        found = []
-        for path in some:
-            size = (state := stamp(path))[1]
-            # Huge files get larger parts, so that a corpus of terabytes has a workable number of them.
-            found.append((path, state, _starts(path, size, max(part_bytes, min(size // 16, 8 * part_bytes)))))
-        return found
+    def probe(path: Path) -> tuple[Path, Stamp, list[int]]:
+        size = (state := stamp(path)).size
+        # Huge files get larger parts, so that a corpus of terabytes has a workable number of them.
+        return path, state, _starts(path, size, max(part_bytes, min(size // 16, 8 * part_bytes)))
 
-    with ThreadPoolExecutor(PROBES) as threads, progress("Finding parts", "files", len(files)) as advance:
-        for found in threads.map(probe, (files[at : at + 32] for at in range(0, len(files), 32))):
+    groups = batched(files, 32, lambda _: 1)
+    with progress("Finding parts", "files", len(files)) as advance:
+        for found in ordered_map(lambda some: [*map(probe, some)], groups, PROBES, 4):
             advance(len(found))
             yield from found
 

@@ -11,12 +11,11 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from ...common.errors import UserError
-from ...common.files import digest, expand_home
+from ...common.files import expand_home
 from ...common.formats import COMPRESSED, RECORD_SUFFIXES, TEXT_FIELDS, layout, read_file, suffix
-from ...common.parts import PART_BYTES, Part, split_files, stamp
+from ...common.parts import PART_BYTES, Part, gather_files, split_files, stamp
 from ...common.records import ABOUT, LITTER, find_files
 from ...common.syntax import language_of_path
-from ...common.workers import batched
 from .credentials import is_secret_file
 from .documents import kind_of_path
 from .tally import Tally
@@ -36,6 +35,8 @@ class Batch:
 
 def split_input(argument: str | Path) -> tuple[str | None, Path]:
     """`books=PATH` as its domain and path. A path that exists is never split."""
+    if not argument:  # as from a shell variable that is not set; it would mean the working directory
+        raise UserError("an input is empty; name a file, folder or glob")
     named = None if os.path.lexists(argument) else re.fullmatch(r"([^\W_][\w+-]{0,63})=(.+)", str(argument))
     domain, path = named.groups() if named else (None, argument)
     return domain and domain.lower(), Path(os.path.abspath(expand_home(path)))  # noqa: PTH100
@@ -46,7 +47,10 @@ def find_batches(
     is_output: Callable[[Path], bool], tally: Tally,
 ) -> list[Batch]:  # fmt: skip
     """The batches in order of precedence among duplicates: named inputs first. Skips go to `tally`."""
-    excluded = GitIgnoreSpec.from_lines(exclude)
+    try:
+        excluded = GitIgnoreSpec.from_lines(exclude)
+    except ValueError as error:
+        raise UserError(f"exclude: {error}") from None
     found: dict[tuple[Path, str | None, str], list[Path]] = {}
     for domain, top in sorted(inputs, key=lambda given: given[0] is None):
         base = next(parent for parent in (*top.parents, top) if parent.exists())
@@ -55,24 +59,22 @@ def find_batches(
                 found.setdefault((base, domain, verdict), []).append(path)
             else:
                 tally.skip(verdict, origin(path, base))
-    total = sum(stamp(path)[1] for paths in found.values() for path in paths)
-    size = PART_BYTES // 8 if total < SMALL_INPUT else PART_BYTES
+    stamps = {path: stamp(path) for paths in found.values() for path in paths}
+    size = PART_BYTES // 8 if sum(state.size for state in stamps.values()) < SMALL_INPUT else PART_BYTES
     return [
         Batch(part, base, domain, holds)
         for (base, domain, holds), paths in found.items()
-        for part in (split_files if holds == "records" else _gather)(paths, size)
+        for part in (
+            split_files(paths, size)
+            if holds == "records"
+            else gather_files(((path, stamps[path]) for path in paths), size)
+        )
     ]
 
 
 def origin(path: Path | str, base: Path) -> str:
     """A path or place as it is written in outputs, without the folders above the input."""
     return str(path).removeprefix(f"{base}/").encode(errors="replace").decode()
-
-
-def _gather(paths: list[Path], size: int) -> Iterator[Part]:
-    for batch in batched(((path, stamp(path)) for path in paths), size, lambda file: file[1][1]):
-        files, stamps = zip(*batch, strict=True)
-        yield Part(files, sum(state[1] for state in stamps), digest(stamps))
 
 
 def _walk(
@@ -157,10 +159,8 @@ def _ignores_in(folder: Path) -> Ignores:
         return ()
     patterns: list[Any] = []
     for line in file.read_text("utf-8-sig", "replace").splitlines():
-        try:
+        with suppress(ValueError):  # git passes over a malformed pattern too
             patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:  # git passes over a malformed pattern too
-            continue
     return ((folder, GitIgnoreSpec(patterns)),)
 
 
