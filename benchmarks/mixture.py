@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+from moemix.data_mix.pool import ENTRY, Pool, token_hashes
 from moemix.launch.plan import prepare_study
 from moemix.launch.study import load_study
 
@@ -76,6 +78,32 @@ def loading(file: Path) -> None:
         print(f"{rows} rows of each {batch_size} x {length}, tokens a CPU second: {', '.join(rates)}")
 
 
+def many_shards(folder: Path, count: int) -> None:
+    """A synthetic pool, with 20 documents of 500 tokens in each shard."""
+    ids, starts = np.arange(10_000, dtype=np.uint16), np.arange(0, 10_000, 500)
+    entries = np.zeros((count, len(starts)), ENTRY)
+    entries["shard"], entries["start"] = np.arange(count)[:, None], starts
+    entries["length"] = entries["stored"] = 500
+    entries["hash"] = token_hashes(ids, starts, starts + 499)
+    shards = [(folder.resolve() / f"{number}.bin", "uint16") for number in range(count)]
+    for path, _ in shards:
+        ids.tofile(path)
+    Pool.write("many", 0, shards, [entries.ravel()], folder / "many")
+    began = time.process_time()
+    pool = Pool(folder / "many")
+    print(f"{count:,} shards: opened in {time.process_time() - began:.3f} CPU s", end="")
+    for length in (256, 4096):
+        places = np.random.default_rng(0).integers(pool.tokens - length, size=20_000).tolist()
+        began = time.process_time()
+        for place in places:
+            pool.read(place, length + 1)
+        print(
+            f"; windows of {length}: {len(places) * length / (time.process_time() - began) / 1e6:.0f}M",
+            end="",
+        )
+    print(" tokens a CPU second")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -99,6 +127,8 @@ def main() -> None:
         prepare_study(load_study(file))
         starting(file, len(domains))
         loading(file)
+        for count in (100, 3000):
+            many_shards(Path(scratch), count)
 
 
 if __name__ == "__main__":

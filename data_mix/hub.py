@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import UserError
-from ..common.files import digest, read_json, write_json
+from ..common.files import digest
 from ..common.records import Record
 from .sources import Source
+from .stored import Stored
 
-VERSION = 1
 TIMEOUT = 10
+
+
+class Pin(Stored):
+    """A dataset as this data folder first saw it."""
+
+    dataset: str
+    commit: str
+    files: int
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,9 @@ class HubPart:
                 yield Record(fields, f"{self.name}, file {self.index + 1}:row {row}")
 
 
-def pinned(source: Source, folder: Path) -> dict[str, Any] | None:
-    """The commit and number of files that this data folder first saw."""
-    pin = _pin_file(source, folder)
-    return read_json(pin, VERSION) if pin.exists() else None
+def pinned(source: Source, folder: Path) -> Pin | None:
+    file = _pin_file(source, folder)
+    return Pin.read(file, file) if file.exists() else None
 
 
 def hub_parts(source: Source, folder: Path) -> list[HubPart]:
@@ -49,13 +56,11 @@ def hub_parts(source: Source, folder: Path) -> list[HubPart]:
     if not (pin := pinned(source, folder)):
         commit = _commit(name, source.revision)
         with _naming(name):
-            pin = {
-                "dataset": name,
-                "commit": commit,
-                "files": _stream(name, source.subset, split, commit).num_shards,
-            }
-        write_json(_pin_file(source, folder), pin, VERSION)
-    return [HubPart(name, source.subset, split, pin["commit"], index) for index in range(pin["files"])]
+            pin = Pin(
+                dataset=name, commit=commit, files=_stream(name, source.subset, split, commit).num_shards
+            )
+        pin.write(_pin_file(source, folder))
+    return [HubPart(name, source.subset, split, pin.commit, index) for index in range(pin.files)]
 
 
 def _pin_file(source: Source, folder: Path) -> Path:
@@ -77,9 +82,16 @@ def _commit(name: str, revision: str | None) -> str:
 
 @lru_cache(4)
 def _stream(name: str, subset: str | None, split: str, commit: str) -> Any:
-    from datasets import load_dataset
+    from datasets import load_dataset_builder
 
-    return load_dataset(name, subset, split=split, revision=commit, streaming=True)
+    # Without the scheme, a folder of this name in the working directory would be read.
+    builder: Any = load_dataset_builder(f"hf://datasets/{name}", subset, revision=commit)
+    if commit not in (builder.base_path or ""):  # after any error, it falls back on a copy of any revision
+        raise ConnectionError(f"the Hub did not give commit {commit}, and a cached copy may be of another")
+    if builder.name == "parquet":  # by default a batch is a whole row group, which fails on one of no rows
+        builder.config.batch_size = 1024
+    dataset = builder.as_streaming_dataset(split)
+    return dataset.decode(False) if dataset.features else dataset  # images and sound are not needed
 
 
 @contextmanager

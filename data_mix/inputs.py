@@ -1,20 +1,23 @@
 """Any kind of source as a list of parts, each of which becomes one shard."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os.path import relpath
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from ..common.errors import UserError
 from ..common.files import digest
-from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, suffix
+from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, layout, suffix
 from ..common.parts import PART_BYTES, Part, split_files, stamp
 from ..common.records import ABOUT, Record, find_files
 from .hub import HubPart, hub_parts, pinned
 from .shards import Index
 from .sources import Source
+from .stored import Stored
 
 MEGATRON = (".bin", ".idx")
 MEGATRON_DOCUMENTS = 2**18
@@ -33,6 +36,37 @@ class MegatronPart:
 
 
 AnyPart = Part | HubPart | MegatronPart
+
+
+class Content(Stored):
+    """The hash of a part's files, kept under their stamps so that they are read for it only once."""
+
+    hash: str
+
+
+def content_file(part: Part, folder: Path) -> Path:
+    return folder / "sources" / f"{digest(part.stamps)}.json"
+
+
+def hash_content(part: Part, folder: Path) -> str:
+    if not (stored := content_file(part, folder)).exists():
+        hashes = []
+        for path in part.files:
+            layout(path)  # refuses a pipe, which would never end
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, xxh3_128).hexdigest())
+        part.check_unchanged()
+        Content(hash=digest(hashes)).write(stored)
+    return Content.read(stored, stored).hash
+
+
+def content_key(part: AnyPart, source: Source, folder: Path) -> str:
+    """A name for all that decides a part's documents. It outlasts moving or touching a file."""
+    if not isinstance(part, Part):
+        return digest([part.key, source.text_field, source.group_field])
+    # A suffix decides how a file is read, and its path in the source may be its group.
+    names = [(suffix(file), source.group_field and relpath(file, source.source)) for file in part.files]
+    return digest([hash_content(part, folder), part.span, names, source.text_field, source.group_field])
 
 
 def source_files(source: Source) -> list[Path]:
@@ -73,7 +107,7 @@ def source_state(source: Source, folder: Path) -> Any:
     """What changes whenever the source's documents may have. It opens no data and asks no server."""
     content: list[Any]
     if source.kind == "hub":
-        content = [source.subset, source.split, pinned(source, folder)]
+        content = [source.subset, source.split, (pin := pinned(source, folder)) and pin.model_dump()]
     elif folder.resolve().is_relative_to(Path(source.source).resolve()):
         raise UserError(
             f"{source.source}: holds the study's own output; give the sources a folder of their own"
@@ -103,7 +137,7 @@ def _megatron_parts(prefix: Path) -> Iterator[MegatronPart]:
     for first in range(0, count, MEGATRON_DOCUMENTS):
         stop = min(first + MEGATRON_DOCUMENTS, count)
         yield MegatronPart(
-            prefix, first, stop, stamps[0][1] * (stop - first) // count, digest([stamps, first, stop])
+            prefix, first, stop, stamps[0].size * (stop - first) // count, digest([stamps, first, stop])
         )
 
 
@@ -114,12 +148,16 @@ def shuffled(items: Sequence[Item]) -> list[Item]:
 
 def read_documents(part: Part | HubPart, source: Source) -> Iterator[tuple[str, int, int, int]]:
     """Each text, its UTF-8 size, its hash, and the rank that decides whether it is held out."""
+    files = set(map(str, part.files)) if isinstance(part, Part) else set()
     for record in part.records():
         text = record.text(source.text_field)
         content = text.encode()
         rank = text_hash = xxh3_64_intdigest(content.strip())
         if source.group_field:
-            rank = xxh3_64_intdigest(_group(record, source.group_field).encode(errors="surrogatepass"))
+            group = _group(record, source.group_field)
+            if group in files:  # a text file's `path`, which must not change when the source moves
+                group = relpath(group, source.source)
+            rank = xxh3_64_intdigest(group.encode(errors="surrogatepass"))
         yield text, len(content), text_hash, rank
 
 

@@ -3,17 +3,18 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import NonNegativeInt
+from xxhash import xxh3_64_intdigest
 
-from ..common.errors import UserError
-from ..common.files import atomic, check_size, damaged, make_once, read_json, remove, write_json
-from .shards import mapped, write_index
+from ..common.files import Unreadable, atomic, check_size, damaged, make_once, remove
+from .shards import TokenType, mapped, write_index
+from .stored import Stored
 
-VERSION = 1
 ENTRY = np.dtype([
     ("shard", "<i4"),
     ("stored", "<i4"),  # tokens in the shard: one less than `length` if Megatron data lacks the eos
@@ -23,9 +24,30 @@ ENTRY = np.dtype([
     ("hash", "<u8"),  # of its tokens
 ])  # fmt: skip
 CHUNK = 2**20
-OPEN_SHARDS = 512  # each mapping holds a file descriptor
+MAPPED_SHARDS = 512  # each holds one of the 1,024 file descriptors that a process usually has
+CHECKED_DOCUMENTS = 16
 
 Shard = tuple[Path, str]  # a .bin file, and the type of its tokens
+_mapped: dict[str, np.ndarray] = {}  # the shards that this process read first
+
+
+def token_hashes(ids: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The `hash` of each document in `ids`. It leaves out the eos."""
+    view, spans = ids.astype("<u4", copy=False).data, zip(begins.tolist(), ends.tolist(), strict=True)
+    return np.array([xxh3_64_intdigest(view[begin:end]) for begin, end in spans], np.uint64)
+
+
+class _About(Stored):
+    name: str
+    eos: int
+    documents: NonNegativeInt
+    tokens: int
+    fingerprint: str
+    shards: list[tuple[str, TokenType, int]]  # each one's path from here, and the bytes that it must have
+
+
+class _Views(Stored):
+    tokens: dict[str, int]
 
 
 class Pool:
@@ -33,21 +55,37 @@ class Pool:
 
     def __init__(self, folder: Path, made_with: Path | None = None) -> None:
         """`made_with` is the folder to delete if this one is damaged, if several pools are made at once."""
-        about = read_json(folder / "pool.json", VERSION)
-        self.folder = folder
-        self.name: str = about["name"]
-        self.domain = self.name.partition("/")[0]
-        self.tokens: int = about["tokens"]
-        self.eos: int = about["eos"]
-        self.fingerprint: str = about["fingerprint"]
-        self._documents: int = about["documents"]
-        self._shards: list[list[str]] = about["shards"]
-        self._here = str(folder.resolve())
-        check_size(folder / "entries.bin", ENTRY.itemsize * self._documents, made_with)
-        check_size(folder / "offsets.bin", 8 * (self._documents + 1), made_with)
+        self.folder = Path(folder)
+        about = _About.read(self.folder / "pool.json", made_with)
+        self.name, self.domain = about.name, about.name.partition("/")[0]
+        self.tokens, self.eos, self.fingerprint = about.tokens, about.eos, about.fingerprint
+        self._documents, here = about.documents, self.folder.resolve()
+        # Plain strings, as a pool of terabytes has a hundred thousand shards.
+        self._paths = [os.path.normpath(f"{here}/{path}") for path, _, _ in about.shards]
+        self._types = [np.dtype(dtype) for _, dtype, _ in about.shards]
+        self._check([size for _, _, size in about.shards], made_with)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self.folder,)
+    def _check(self, sizes: list[int], made_with: Path | None) -> None:
+        """Find a cut-off file, and by a few documents' hashes a replaced one, before a run meets it."""
+        _mapped.clear()  # a shard may have been made again
+        check_size(self.folder / "entries.bin", ENTRY.itemsize * len(self), made_with)
+        check_size(self.folder / "offsets.bin", 8 * (len(self) + 1), made_with)
+        if self.offsets[-1] != self.tokens:
+            raise damaged(self.folder / "offsets.bin", made_with)
+        for shard, (path, size) in enumerate(zip(self._paths, sizes, strict=True)):
+            if size and not (os.path.isfile(path) and os.path.getsize(path) >= size):  # noqa: PTH113, PTH202
+                raise self._damaged(shard)
+        for index in np.linspace(0, len(self) - 1, min(len(self), CHECKED_DOCUMENTS), dtype=int).tolist():
+            shard, stored, _, length, _, expected = self.entries[index].item()
+            if not 0 <= stored <= length == self.offsets[index + 1] - self.offsets[index]:
+                raise damaged(self.folder / "entries.bin", made_with)
+            if xxh3_64_intdigest(self.document(index)[:-1].astype("<u4").data) != expected:
+                raise self._damaged(shard)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in vars(self).items() if key not in ("entries", "offsets", "shards")
+        }
 
     def __repr__(self) -> str:
         return f"Pool({self.name}, {len(self)} documents, {self.tokens} tokens)"
@@ -57,7 +95,7 @@ class Pool:
 
     @cached_property
     def shards(self) -> list[Shard]:
-        return [(_locate(self._here, path), dtype) for path, dtype in self._shards]
+        return [(Path(path), dtype.name) for path, dtype in zip(self._paths, self._types, strict=True)]
 
     @cached_property
     def entries(self) -> np.ndarray:
@@ -91,15 +129,22 @@ class Pool:
         return window, begins[1:] if begins[0] else begins
 
     def _stored(self, shard: int, start: int, stop: int) -> np.ndarray:
-        tokens = _map_shard(self._here, *self._shards[shard])
-        if stop > len(tokens):
-            _map_shard.cache_clear()  # so that the mended file is mapped anew
-            path = self.shards[shard][0]
-            if path.is_symlink():  # Megatron data, which is the user's own
-                raise UserError(f"{path.resolve()}: is shorter than when it was prepared")
-            # The parts of a perturbed pool are made again only with the pool.
-            raise damaged(path, path.parents[1] if path.parent.name.startswith("part-") else None)
-        return tokens[start:stop]
+        if not (0 <= shard < len(self._paths) and 0 <= start <= stop < 2**59):
+            raise damaged(self.folder / "entries.bin")
+        path, dtype = self._paths[shard], self._types[shard]
+        if (whole := _mapped.get(path)) is None and len(_mapped) < MAPPED_SHARDS:
+            whole = _mapped[path] = mapped(Path(path), dtype)
+        tokens = _read(path, dtype, start, stop) if whole is None else whole[start:stop]
+        if len(tokens) < stop - start:
+            raise self._damaged(shard)
+        return tokens
+
+    def _damaged(self, shard: int) -> Unreadable:
+        path = Path(self._paths[shard])
+        if path.is_symlink():  # Megatron data, which is the user's own
+            return Unreadable(f"{path.resolve()}: has changed since it was prepared")
+        # The parts of a perturbed pool are made again only with the pool.
+        return damaged(path, path.parents[1] if path.parent.name.startswith("part-") else None)
 
     @classmethod
     def write(
@@ -107,6 +152,7 @@ class Pool:
     ) -> "Pool":
         """Store a pool from chunks of ENTRY. One that is already in the folder is replaced."""
         content, documents, tokens = hashlib.sha256(), 0, 0
+        ends = np.zeros(len(shards), np.int64)
         with atomic(folder) as scratch:
             scratch.mkdir()
             with (
@@ -118,14 +164,17 @@ class Pool:
                     rows.write(chunk.tobytes())
                     offsets.write((tokens + chunk["length"].cumsum(dtype="<i8")).data)
                     content.update(chunk["hash"].tobytes())
+                    np.maximum.at(ends, chunk["shard"], chunk["start"] + chunk["stored"])
                     documents, tokens = documents + len(chunk), tokens + int(chunk["length"].sum())
             here = folder.resolve()
-            about = {
-                "name": name, "eos": eos, "documents": documents, "tokens": tokens,
-                "fingerprint": content.hexdigest()[:16],
-                "shards": [(os.path.relpath(path, here), dtype) for path, dtype in shards],
-            }  # fmt: skip
-            write_json(scratch / "pool.json", about, VERSION)
+            files = [
+                (os.path.relpath(path, here), dtype, end * np.dtype(dtype).itemsize)
+                for (path, dtype), end in zip(shards, ends.tolist(), strict=True)
+            ]
+            about = {"name": name, "eos": eos, "documents": documents, "tokens": tokens, "shards": files}
+            _About.model_validate(about | {"fingerprint": content.hexdigest()[:16]}).write(
+                scratch / "pool.json"
+            )
             remove(folder)
         return cls(folder)
 
@@ -152,9 +201,7 @@ class Pool:
         """
         folder = self.folder.absolute() / "megatron"
         make_once(folder, lambda: self._write_views(folder))
-        return {
-            folder / name: size for name, size in read_json(folder / "views.json", VERSION)["tokens"].items()
-        }
+        return {folder / name: size for name, size in _Views.read(folder / "views.json").tokens.items()}
 
     def _write_views(self, folder: Path) -> None:
         tokens: dict[str, int] = {}
@@ -165,21 +212,17 @@ class Pool:
                 chunk = chunk[chunk["shard"].argsort(kind="stable")]
                 for rows in np.split(chunk, np.flatnonzero(np.diff(chunk["shard"])) + 1):
                     name, (path, dtype) = f"{len(tokens):06}", self.shards[rows["shard"][0]]
-                    self._stored(rows["shard"][0], 0, (rows["start"] + rows["stored"]).max())
                     (scratch / f"{name}.bin").symlink_to(os.path.relpath(path, scratch.resolve()))
                     write_index(scratch / f"{name}.idx", np.dtype(dtype), rows["start"], rows["stored"])
                     tokens[name] = int(rows["stored"].sum())
-            write_json(scratch / "views.json", {"tokens": tokens}, VERSION)
+            _Views(tokens=tokens).write(scratch / "views.json")
 
 
-def _locate(folder: str, relative: str) -> Path:
-    return Path(os.path.normpath(f"{folder}/{relative}"))
-
-
-@lru_cache(OPEN_SHARDS)
-def _map_shard(folder: str, relative: str, dtype: str) -> np.ndarray:
-    path = _locate(folder, relative)  # only now, as a pool of terabytes has a hundred thousand shards
+def _read(path: str, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+    """Several times faster than a mapping that would be let go before its next use."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        return mapped(path, dtype)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}; run `moemix prepare` again") from error
+        content = os.pread(descriptor, (stop - start) * dtype.itemsize, start * dtype.itemsize)
+    finally:
+        os.close(descriptor)
+    return np.frombuffer(content, dtype, len(content) // dtype.itemsize)

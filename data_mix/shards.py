@@ -5,6 +5,7 @@ import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..common.errors import UserError
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
 TOKEN_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+TokenType = Literal["uint8", "int8", "int16", "int32", "int64", "uint16"]
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -41,6 +43,7 @@ def write_index(path: Path, dtype: np.dtype, starts: np.ndarray, lengths: np.nda
 class Index:
     """A mapped .idx file. A document is one sequence or, if split into sentences, several in a row."""
 
+    prefix: str | Path
     dtype: np.dtype
     sizes: np.ndarray
     pointers: np.ndarray
@@ -55,19 +58,19 @@ class Index:
                 f"{error.filename}: {error.strerror}; Megatron data is a .bin and a .idx"
             ) from None
         try:
-            magic, version, code, sequences, bounds = HEADER.unpack_from(content.data)
+            magic, version, code, sequences, count = HEADER.unpack_from(content.data)
             if (magic, version) != (MAGIC, 1):
                 raise ValueError
-            index = cls(
-                np.dtype(TOKEN_TYPES[code]),
-                np.frombuffer(content, "<i4", sequences, HEADER.size),
-                np.frombuffer(content, "<i8", sequences, HEADER.size + 4 * sequences),
-                np.frombuffer(content, "<i8", bounds, HEADER.size + 12 * sequences),
-            )
-            if (index.bounds[0], index.bounds[-1]) != (0, sequences):
+            sizes = np.frombuffer(content, "<i4", sequences, HEADER.size)
+            pointers = np.frombuffer(content, "<i8", sequences, HEADER.size + 4 * sequences)
+            bounds = np.frombuffer(content, "<i8", count, HEADER.size + 12 * sequences)
+            if count == 1:  # its builder never ended a document, and Megatron takes each sequence for one
+                bounds = np.arange(sequences + 1)
+            if (bounds[0], bounds[-1]) != (0, sequences):
                 raise ValueError
+            index = cls(prefix, np.dtype(TOKEN_TYPES[code]), sizes, pointers, bounds)
         except (struct.error, ValueError, LookupError, OverflowError):
-            raise UserError(f"{prefix}.idx: is not a whole Megatron index of integer tokens") from None
+            raise _broken(prefix) from None
         if sequences and int(index.pointers[-1]) + int(index.sizes[-1]) * index.dtype.itemsize > tokens:
             raise UserError(f"{prefix}.bin: is shorter than its .idx says")
         return index
@@ -78,8 +81,18 @@ class Index:
     def documents(self, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The token offsets and lengths of these documents, less the empty ones."""
         bounds = self.bounds[first : stop + 1]
+        if (np.diff(bounds) < 0).any() or bounds[0] < 0 or bounds[-1] > len(self.sizes):
+            raise _broken(self.prefix)
         filled = np.diff(bounds) > 0
         heads, tails = bounds[:-1][filled], bounds[1:][filled] - 1
-        starts = self.pointers[heads] // self.dtype.itemsize
+        starts, odd = np.divmod(self.pointers[heads], self.dtype.itemsize)
         lengths = self.pointers[tails] // self.dtype.itemsize + self.sizes[tails] - starts
+        if odd.any() or (starts < 0).any() or (lengths < 0).any():
+            raise _broken(self.prefix)
+        if (lengths >= 2**31 - 1).any():
+            raise UserError(f"{self.prefix}.idx: a document may have up to 2**31 tokens")
         return starts[lengths > 0], lengths[lengths > 0]
+
+
+def _broken(prefix: str | Path) -> UserError:
+    return UserError(f"{prefix}.idx: is not a whole Megatron index of integer tokens")

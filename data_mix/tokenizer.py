@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -16,16 +17,17 @@ import numpy as np
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from ..common.errors import UserError
-from ..common.files import read_json, write_json
+from ..common.files import check_size, damaged
 from ..common.settings import Count, Settings
 from .sources import locate
+from .stored import Stored
 
 if TYPE_CHECKING:
     import tokenizers
 
-VERSION = 1
 EOS = "<|endoftext|>"
 USUAL_EOS = (EOS, "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]")
+MAX_IDS = 2**22
 CHECK_ONE_IN = 1000  # characters that `tokenizers` encodes too; it is 20 times slower
 FOREIGN = 0.07  # of neighbouring ids; the right tokenizer changes under 1%, and another over 11%
 _just_stored: dict[bytes, Any] = {}  # by its file's content, to spare a second load
@@ -66,7 +68,9 @@ def load_tokenizer(file: Path) -> "tokenizers.Tokenizer":
 
     try:
         tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:  # tokenizers raises nothing narrower
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a plain Exception, or a panic in Rust, which is none
         raise UserError(f"{file}: cannot be read as a tokenizer.json: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -78,18 +82,20 @@ def fetch_tokenizer(settings: TokenizerSettings) -> tuple["tokenizers.Tokenizer"
     """An existing tokenizer, and its eos."""
     file, *configs = settings.local_files() or download_tokenizer(str(settings.source))
     tokenizer = load_tokenizer(file)
+    if (highest := max(tokenizer.get_vocab().values(), default=0)) >= MAX_IDS:
+        raise UserError(f"{file}: has the id {highest:,}, and a vocabulary may have up to {MAX_IDS:,} ids")
     for eos in [settings.eos] if settings.eos else [*map(_configured_eos, configs), *USUAL_EOS]:
-        if eos and tokenizer.token_to_id(eos) is not None:
+        if isinstance(eos, str) and tokenizer.token_to_id(eos) is not None:
             return tokenizer, eos
     cause = f"has no token {settings.eos!r}" if settings.eos else "names no token to close a document"
     raise UserError(f"tokenizer {settings.source}: {cause}; set tokenizer.eos to one of its tokens")
 
 
-def _configured_eos(config: Path) -> str | None:
+def _configured_eos(config: Path) -> Any:
     try:
         eos = json.loads(config.read_bytes()).get("eos_token")
         return eos["content"] if isinstance(eos, dict) else eos
-    except (ValueError, AttributeError, KeyError) as error:
+    except (ValueError, AttributeError, KeyError, RecursionError) as error:
         raise UserError(f"{config}: cannot be read: {error}") from None
 
 
@@ -124,7 +130,8 @@ def train_tokenizer(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[
     trainer = trainers.BpeTrainer(
         vocab_size=settings.train or 0, special_tokens=[eos], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    with ThreadPool(1) as thread:  # Rust would not notice Ctrl-C until it is done
+        thread.apply(tokenizer.train_from_iterator, (texts, trainer))
     tokenizer.encode_special_tokens = True
     return tokenizer, eos
 
@@ -141,13 +148,14 @@ def store_tokenizer(tokenizer: "tokenizers.Tokenizer", eos: str, seen: np.ndarra
         _just_stored.clear()
         _just_stored[content.encode()] = tokenizer
     (folder / "tokenizer.json").write_text(content, encoding="utf-8")
-    about = {
-        "fingerprint": hashlib.sha256(f"{eos_id} {content}".encode()).hexdigest()[:16],
-        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
-        "eos": eos_id,
-    }
-    write_json(folder / "about.json", about, VERSION)
+    size = max(tokenizer.get_vocab().values()) + 1
+    fingerprint = _fingerprint(eos_id, folder / "tokenizer.json")
+    _About(fingerprint=fingerprint, vocab_size=size, eos=eos_id, seen=len(seen)).write(folder / "about.json")
     (folder / "seen.bin").write_bytes(seen.tobytes())
+
+
+def _fingerprint(eos: int | None, file: Path) -> str:
+    return hashlib.sha256(f"{eos} ".encode() + file.read_bytes()).hexdigest()[:16]
 
 
 def _without_special_pieces(content: str) -> str:
@@ -160,6 +168,13 @@ def _without_special_pieces(content: str) -> str:
     return json.dumps(parsed, ensure_ascii=False)
 
 
+class _About(Stored):
+    fingerprint: str
+    vocab_size: int
+    eos: int
+    seen: int
+
+
 @dataclass(frozen=True)
 class StoredTokenizer:
     folder: Path
@@ -169,7 +184,11 @@ class StoredTokenizer:
 
     @classmethod
     def open(cls, folder: Path) -> "StoredTokenizer":
-        return cls(folder, **read_json(folder / "about.json", VERSION))
+        about, file = _About.read(folder / "about.json"), folder / "tokenizer.json"
+        if not file.is_file() or _fingerprint(about.eos, file) != about.fingerprint:
+            raise damaged(file)
+        check_size(folder / "seen.bin", 8 * about.seen)
+        return cls(folder, about.fingerprint, about.vocab_size, about.eos)
 
     @property
     def file(self) -> Path:

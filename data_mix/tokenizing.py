@@ -4,23 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from ..common.errors import UserError
-from ..common.files import atomic, damaged, digest, read_json, write_json
+from ..common.files import atomic, damaged, digest
 from ..common.parts import Part
 from ..common.workers import batched
 from .hub import HubPart
-from .inputs import AnyPart, MegatronPart, read_documents
-from .pool import ENTRY
-from .shards import Index, mapped, token_type, write_index
+from .inputs import AnyPart, MegatronPart, content_key, read_documents
+from .pool import ENTRY, token_hashes
+from .shards import Index, TokenType, mapped, token_type, write_index
 from .sources import Source
+from .stored import VERSION, Stored
 from .tokenizer import StoredTokenizer, encoder_for
 
-VERSION = 1
 DOCUMENT = np.dtype([*ENTRY.descr, ("text_hash", "<u8"), ("rank", "<u8")])
 BATCH_BYTES = 2**20
 LEAST_BYTES = 128  # that a document counts for, which bounds the number in a batch
@@ -31,6 +29,12 @@ class Disagreement(Exception):
     """fastokens cannot be trusted with this tokenizer."""
 
 
+class _About(Stored):
+    tokens: int
+    dtype: TokenType
+    blank: int
+
+
 @dataclass(frozen=True)
 class Shard:
     """One part, tokenized. Its folder is named after all that decides its content, and appears whole."""
@@ -39,20 +43,20 @@ class Shard:
     source: Source
     tokenizer: StoredTokenizer
     fast: bool
-    root: Path
+    data: Path  # the data folder
 
     @cached_property
     def folder(self) -> Path:
-        fields = [self.source.text_field, self.source.group_field]
-        return self.root / digest([VERSION, self.part.key, fields, self.tokenizer.fingerprint, self.fast])
+        content = content_key(self.part, self.source, self.data)
+        return self.data / "shards" / digest([VERSION, content, self.tokenizer.fingerprint, self.fast])
 
     @cached_property
-    def about(self) -> dict[str, Any]:
-        return read_json(self.folder / "shard.json", VERSION)
+    def about(self) -> _About:
+        return _About.read(self.folder / "shard.json")
 
     def documents(self) -> np.ndarray:
-        rows = np.fromfile(path := self.folder / "documents.bin", DOCUMENT)
-        if rows["length"].sum() != self.about["tokens"]:
+        path = self.folder / "documents.bin"
+        if not path.is_file() or (rows := np.fromfile(path, DOCUMENT))["length"].sum() != self.about.tokens:
             raise damaged(path)
         return rows
 
@@ -67,8 +71,8 @@ class Shard:
                 else:
                     rows, dtype, blank = self._tokenize(self.part, scratch)
                 (scratch / "documents.bin").write_bytes(rows.tobytes())
-                about = {"tokens": int(rows["length"].sum()), "dtype": dtype.name, "blank": blank}
-                write_json(scratch / "shard.json", about, VERSION)
+                about = _About(tokens=rows["length"].sum(), dtype=dtype.name, blank=blank)
+                about.write(scratch / "shard.json")
         except Disagreement:
             self.tokenizer.slow_marker.touch()
         except OSError:
@@ -96,7 +100,7 @@ class Shard:
                 for name, column in zip(("bytes", "text_hash", "rank"), columns, strict=True):
                     rows[name] = np.array(column, np.uint64)
                 rows["length"] = rows["stored"] = np.diff(bounds) + 1
-                rows["hash"] = _hashes(ids, bounds[:-1], bounds[1:])
+                rows["hash"] = token_hashes(ids, bounds[:-1], bounds[1:])
                 chunks.append(rows)
         rows = np.concatenate(chunks)
         rows["start"] = rows["length"].cumsum() - rows["length"]
@@ -108,8 +112,6 @@ class Shard:
         index, file = Index.open(part.prefix), Path(f"{part.prefix}.bin")
         (folder / "tokens.bin").symlink_to(file.absolute())
         starts, stored = index.documents(part.first, part.stop)
-        if (stored >= 2**31 - 1).any():
-            raise UserError(f"{part.prefix}.idx: a document may have up to 2**31 tokens")
         rows = np.zeros(len(starts), DOCUMENT)
         rows["start"], rows["stored"] = starts, stored
         for chunk in (
@@ -117,7 +119,7 @@ class Shard:
         ):
             low, high = chunk["start"].min(), (chunk["start"] + chunk["stored"]).max()
             ids = mapped(file, index.dtype)[low:high]  # mapped anew, so that pages already read are let go
-            if low < 0 or len(ids) < high - low:
+            if len(ids) < high - low:
                 raise UserError(f"{part.prefix}.idx: points outside its .bin")
             if ids.min() < 0 or ids.max() >= self.tokenizer.vocab_size:
                 raise UserError(
@@ -126,7 +128,7 @@ class Shard:
                 )
             begins = chunk["start"] - low
             chunk["length"] = chunk["stored"] + (ids[begins + chunk["stored"] - 1] != self.tokenizer.eos)
-            chunk["hash"] = _hashes(ids.astype("<u4"), begins, begins + chunk["length"] - 1)
+            chunk["hash"] = token_hashes(ids, begins, begins + chunk["length"] - 1)
         sample = rows[:: len(rows) // 32 + 1]
         spans = zip(sample["start"], np.minimum(sample["stored"], 256), strict=True)
         documents = [mapped(file, index.dtype)[start : start + length].tolist() for start, length in spans]
@@ -135,11 +137,6 @@ class Shard:
         rows["text_hash"] = rows["rank"] = rows["hash"]
         rows = rows[rows["length"] > 1]
         return rows, index.dtype, part.stop - part.first - len(rows)
-
-
-def _hashes(ids: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    view, spans = ids.data, zip(begins.tolist(), ends.tolist(), strict=True)
-    return np.array([xxh3_64_intdigest(view[begin:end]) for begin, end in spans], np.uint64)
 
 
 @dataclass(frozen=True)
@@ -156,7 +153,7 @@ class Stock:
 
     @property
     def tokens(self) -> int:
-        return sum(shard.about["tokens"] for shard in self.shards) - self.surplus
+        return sum(shard.about.tokens for shard in self.shards) - self.surplus
 
     def documents(self, first_shard: int = 0) -> Iterator[np.ndarray]:
         """A shard's rows at a time, with the shards numbered from `first_shard`."""
@@ -166,6 +163,6 @@ class Stock:
             if self.surplus and shard is self.shards[-1]:
                 # A sample from all over the shard, in an order unrelated to the held-out ranks.
                 order = rows["hash"].byteswap().argsort(kind="stable")
-                fits = rows["length"][order].cumsum() <= shard.about["tokens"] - self.surplus
+                fits = rows["length"][order].cumsum() <= shard.about.tokens - self.surplus
                 rows = rows[np.sort(order[fits])]
             yield rows

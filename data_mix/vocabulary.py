@@ -8,11 +8,12 @@ import numpy as np
 
 from ..common.errors import UserError
 from ..common.files import atomic, digest
-from ..common.parts import stamp
+from ..common.parts import Part, stamp
 from ..common.progress import note, short
 from .held_out import rank_limit
-from .inputs import AnyPart, MegatronPart, read_documents, shuffled
+from .inputs import AnyPart, MegatronPart, content_key, read_documents, shuffled
 from .sources import HeldOut, Source
+from .stored import VERSION
 from .tokenizer import StoredTokenizer, TokenizerSettings, fetch_tokenizer, store_tokenizer, train_tokenizer
 
 CHARACTERS_PER_ENTRY = 256  # of the sample, from each domain, for each entry of the vocabulary
@@ -30,11 +31,12 @@ def settle_tokenizer(
     held_out: HeldOut,
     folder: Path,
 ) -> StoredTokenizer:
-    key = [tokenizer_state(settings)]
+    key = [VERSION, tokenizer_state(settings)]
     if settings.train:
         key.append(held_out.share)
+        parts = {name: shuffled(group)[:SAMPLED_PARTS] for name, group in parts.items()}
         for name, source in sources.items():
-            key.append([name, source.text_field, source.group_field, [part.key for part in parts[name]]])
+            key.append([name, [content_key(part, source, folder) for part in parts[name]]])
     home = folder / "tokenizers" / digest(key)
     if home.exists():
         return StoredTokenizer.open(home)
@@ -57,9 +59,9 @@ def settle_tokenizer(
 def _trainable(
     source: Source, parts: Sequence[AnyPart], held_out: HeldOut, size: int
 ) -> Iterator[tuple[int, str]]:
-    """Texts that no domain can hold out, with their hashes, from a few parts."""
+    """Texts that no domain can hold out, with their hashes."""
     limit = rank_limit(held_out)
-    for part in shuffled(parts)[:SAMPLED_PARTS]:
+    for part in parts:
         if isinstance(part, MegatronPart):
             raise UserError(
                 f"{source.source}: is already tokenized, so set `tokenizer` to the one that made it"
@@ -70,6 +72,8 @@ def _trainable(
                 yield text_hash, text[: size // 4]
             if (read := read + length) > max(size, 2**26):
                 break
+        if isinstance(part, Part):
+            part.check_unchanged()
 
 
 def _sample(texts: Iterator[tuple[int, str]], size: int) -> dict[int, str]:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from moemix.common.errors import UserError
 from moemix.data_mix.arms import Arm, arm_weights, normalised
 from moemix.data_mix.mixture import Budget, Mixture
-from moemix.data_mix.pool import ENTRY, Pool
+from moemix.data_mix.pool import ENTRY, Pool, token_hashes
 from moemix.data_mix.totals import Shares, arm_totals, by_domain, reference_totals
 
 SEQ_LEN = 4
@@ -329,6 +329,7 @@ def test_batches_hold_the_stream_and_each_eos_opens_a_document(tmp_path_factory,
     entries = np.zeros(len(lengths), ENTRY)
     entries["length"] = entries["stored"] = lengths
     entries["start"] = np.cumsum(lengths) - lengths
+    entries["hash"] = token_hashes(stream, entries["start"], np.cumsum(lengths) - 1)
     pool = Pool.write("b", eos, [(folder / "tokens.bin", "int32")], [entries], folder / "b")
     size = len(stream) // SEQ_LEN
     shares = Case({"a": 0, "b": 1}, {"a": 1, "b": 1}, size).shares()

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from moemix.common import parts
 from moemix.common.errors import UserError
 from moemix.data_mix import inputs, tokenizer, tokenizing, vocabulary
 from moemix.data_mix.pool import Pool
@@ -204,6 +205,59 @@ def test_only_what_changed_is_redone(bench):
     shutil.rmtree(bench.folder / "data" / "shards")
     assert bench.fingerprints(bench.prepare({"a": "a.jsonl"})) == bench.fingerprints(changed)
     assert len(bench.made("shards")) == 1
+
+
+def test_a_touched_or_copied_study_trains_and_tokenizes_nothing_again(bench, small_parts, monkeypatch):
+    bench.write("study/a.jsonl", bench.documents("a"))
+    (books := bench.folder / "study/books").mkdir()
+    for number, text in enumerate(bench.documents("b", 60)):
+        (books / f"{number}.txt").write_text(text)
+
+    def prepared(top, out):
+        domains = {"a": f"{top}/a.jsonl", "b": {"source": f"{top}/books", "group_field": "path"}}
+        return bench.fingerprints(bench.prepare(domains, f"{top}/{out}", {"train": 300}))
+
+    first = prepared("study", "data")
+    shutil.copytree(bench.folder / "study", bench.folder / "copy")
+    assert prepared("copy", "fresh") == first
+    monkeypatch.setattr(vocabulary, "train_tokenizer", None)
+    monkeypatch.setattr(tokenizing, "read_documents", None)
+    (bench.folder / "study/a.jsonl").touch()
+    assert prepared("study", "data") == prepared("copy", "data") == first
+
+
+def test_the_same_bytes_are_read_anew_as_another_format(bench):
+    for name, expected in {"a.csv": ["one", "two"], "a.txt": ["text\none\ntwo\n"]}.items():
+        (bench.folder / name).write_text("text\none\ntwo\n")
+        assert bench.trained(bench.prepare({"a": name}, share=0), "a") == expected
+
+
+def test_a_folder_swapped_for_one_with_the_same_sizes_and_times_is_a_change(bench, monkeypatch):
+    stamp = parts.stamp
+    for module in (parts, inputs):
+        monkeypatch.setattr(module, "stamp", lambda path: stamp(path)._replace(modified=0, changed=0))
+    for text in ("one", "two"):
+        bench.write(f"{text}/a.jsonl", [text])
+    for text in ("one", "two"):
+        (bench.folder / text).rename(bench.folder / "set")
+        assert bench.trained(bench.prepare({"a": "set"}, share=0), "a") == [text]
+        (bench.folder / "set").rename(bench.folder / text)
+
+
+@pytest.mark.parametrize(("reader", "settings"), [(tokenizing, None), (vocabulary, {"train": 300})])
+def test_what_was_read_from_a_changing_file_is_not_kept(bench, monkeypatch, reader, settings):
+    def changing(*given):
+        bench.write("a.jsonl", bench.documents("other"))
+        return inputs.read_documents(*given)
+
+    bench.write("a.jsonl", bench.documents("a"))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"a\.jsonl: changed while"):
+        patch.setattr(reader, "read_documents", changing)
+        bench.prepare({"a": "a.jsonl"}, tokenizer=settings)
+    domains = {"a": bench.write("a.jsonl", bench.documents("a"))}
+    assert bench.fingerprints(bench.prepare(domains, tokenizer=settings)) == bench.fingerprints(
+        bench.prepare(domains, "clean", settings)
+    )
 
 
 def test_an_interrupted_run_keeps_its_finished_shards(bench, small_parts, monkeypatch):

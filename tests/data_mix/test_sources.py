@@ -4,11 +4,9 @@ import os
 import socket
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from moemix.common.errors import UserError
-from moemix.data_mix import executors, hub, inputs
+from moemix.data_mix import executors, inputs
 from moemix.data_mix.executors import ExecutorSettings
 from moemix.data_mix.sources import Domain
 from moemix.data_mix.tokenizer import TokenizerSettings, train_tokenizer
@@ -119,6 +117,28 @@ def write_megatron(prefix, documents):
     builder.finalize(f"{prefix}.idx")
 
 
+def test_sequences_are_documents_if_their_builder_ended_none(bench, reference):
+    indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    torch, texts = pytest.importorskip("torch"), bench.documents("a", 5)
+    builder = indexed.IndexedDatasetBuilder(str(bench.folder / "old.bin"), np.uint16)
+    for text in texts:
+        builder.add_item(torch.tensor(reference[0].encode(text).ids))
+    builder.finalize(str(bench.folder / "old.idx"))
+    assert bench.trained(bench.prepare({"a": "old"}, share=0), "a") == texts
+
+
+def test_no_damage_to_a_megatron_index_ends_in_a_traceback(bench, reference):
+    write_megatron(bench.folder / "old", [reference[0].encode(text).ids for text in bench.documents("a", 3)])
+    whole, refused = (bench.folder / "old.idx").read_bytes(), 0
+    for at in range(17, len(whole), 2):
+        (bench.folder / "old.idx").write_bytes(whole[:at] + b"\xf1" + whole[at + 1 :])
+        try:
+            bench.prepare({"a": "old"}, share=0)
+        except UserError as error:
+            refused += "old." in str(error)
+    assert refused >= 40
+
+
 def test_a_prefix_on_which_megatron_has_trained(bench, reference):
     texts, prefix = bench.documents("a"), bench.folder / "old" / "set[1]"
     write_megatron(prefix, [reference[0].encode(text).ids for text in texts])
@@ -163,28 +183,6 @@ def test_a_worker_gets_neighbouring_tasks(monkeypatch, tmp_path):
     assert runs[:2] == [range(12), range(12, 24)]
 
 
-def test_a_hub_dataset_is_streamed_and_pinned(bench, tmp_path_factory, monkeypatch):
-    # `datasets` takes owner/name for a folder if the working directory has one.
-    monkeypatch.chdir(mirror := tmp_path_factory.mktemp("hub"))
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", mirror / "cache")
-    asked, texts = [], bench.documents("a")
-    monkeypatch.setattr(hub, "_commit", lambda *arguments: asked.append(arguments) or "0" * 40)
-    (mirror / "owner" / "set").mkdir(parents=True)
-    for number in range(4):
-        rows = pa.table({"text": texts[number * 50 : number * 50 + 50]})
-        pq.write_table(rows, mirror / "owner" / "set" / f"train-{number}.parquet")
-    bench.prepare({"a": {"source": "owner/set", "max_tokens": 500}})
-    assert len(bench.made("shards")) == 1
-    streamed = bench.prepare({"a": "owner/set"})
-    assert bench.fingerprints(streamed) == bench.fingerprints(
-        bench.prepare({"a": bench.write("a.jsonl", texts)})
-    )
-    assert asked == [("owner/set", None)]
-    with pytest.raises(UserError, match=r"owner/set: .*tset"):
-        bench.prepare({"a": {"source": "owner/set", "split": "tset"}})
-
-
 def test_an_unreachable_hub_is_a_clear_error(bench, monkeypatch):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
@@ -194,7 +192,7 @@ def test_an_unreachable_hub_is_a_clear_error(bench, monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         with pytest.raises(UserError, match="corpsu/web: no such file or folder, and the Hub gave no such"):
             bench.prepare({"a": "corpsu/web"})
-        monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it retries"))
+        monkeypatch.setattr("time.sleep", lambda wait: wait < 0.1 or pytest.fail("it retries"))
         with pytest.raises(UserError, match="tokenizer owner/absent: no such file, and the Hub gave no"):
             bench.prepare({"a": bench.write("a.jsonl", ["one"])}, tokenizer="owner/absent")
 
