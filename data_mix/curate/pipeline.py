@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...common.errors import UserError
-from ...common.files import digest, expand_home, locked, publish, read_json, remove, write_json
+from ...common.files import clear_partial, digest, expand_home, locked, publish, read_json, remove, write_json
 from ...common.printing import tallied
 from ...common.progress import progress
 from ..executors import ExecutorSettings, run_tasks
@@ -55,13 +55,13 @@ def curate(
             path.parent.resolve(),
         )
 
-    tally = Tally()
+    tally, named = Tally(), ", ".join(str(path) for _, path in given)
     batches = find_batches(given, settings.exclude, settings.text_field, is_output, tally)
     if not batches:
         skipped = ", ".join(f"{count} {key[1]}" for key, count in sorted(tally.counts.items()))
         raise UserError(
-            f"{', '.join(str(path) for _, path in given)}: found no source code, notebook, Markdown, "
-            f"HTML, text or record file" + (f" (skipped: {skipped})" if skipped else "")
+            f"{named}: found no source code, notebook, Markdown, HTML, text or record file"
+            + (f" (skipped: {skipped})" if skipped else "")
         )
     search = {
         "benchmarks": benchmarks or {},
@@ -77,29 +77,34 @@ def curate(
 
     with locked(out):
         old = _finished(out)
-        if old.get("fingerprint") != fingerprint or not all((out / name).is_dir() for name in old["domains"]):
-            if old and old["fingerprint"] != fingerprint and not overwrite:
-                raise UserError(
-                    f"{out}: holds a curation of other files or settings; add --overwrite to replace it"
+        same = old.get("fingerprint") == fingerprint
+        if not same or old.get("seal") != _seal(old, out):
+            if old and not overwrite:
+                cause = (
+                    "has changed since it was curated"
+                    if same
+                    else "holds a curation of other files or settings"
                 )
-            for name in () if (run / REPORT).exists() else domains:
-                if (out / name).exists() and name not in old.get("domains", ()):
-                    raise UserError(f"{out / name}: is in the way; move it, or choose another --out")
+                raise UserError(f"{out}: {cause}; add --overwrite to replace it")
             if not (run / REPORT).exists():
+                for name in domains:
+                    if (out / name).exists() and name not in old.get("domains", ()):
+                        raise UserError(f"{out / name}: is in the way; move it, or choose another --out")
                 write_json(sorter.benchmarks, search, VERSION)
                 waiting = dict(zip(folders, batches, strict=True))  # an input given twice is sorted once
                 left = [batch for folder, batch in waiting.items() if not folder.exists()]
-                _run("sorting", "B", sorter, left, settings.executor, run, lambda batch: batch.part.size)
+                _run("Sorting", "B", sorter, left, settings.executor, run, lambda batch: batch.part.size)
                 report = _deduplicate(sorter, folders, run, tally)
-                if old.get("domains") and not report["domains"]:
+                if not report["domains"] and (old.get("domains") or not report["dropped"]):
                     lost = {key: n["count"] for key, n in (report["dropped"] | report["skipped"]).items()}
-                    cause = tallied(Counter(lost)) if lost else "the input is empty"
+                    cause = tallied(Counter(lost)) if lost else f"{named} holds no records"
                     raise UserError(f"{out}: is left as it was, since no document was kept ({cause})")
-                for name in old.get("domains", ()):
-                    remove(out / name)
-                remove(out / REPORT)
-                write_json(run / REPORT, report | {"settings": chosen, "fingerprint": fingerprint}, VERSION)
+                report |= {"settings": chosen, "fingerprint": fingerprint}
+                write_json(run / REPORT, report | {"seal": _seal(report, run / "domains")}, VERSION)
+            for name in (*old.get("domains", ()), REPORT):
+                remove(out / name)
             for folder in sorted(run.glob("domains/*")):
+                clear_partial(folder)
                 publish(folder, out / folder.name)
             publish(run / REPORT, out / REPORT)
         remove(out / WORK)
@@ -112,10 +117,10 @@ def _deduplicate(sorter: Sorter, folders: list[Path], run: Path, tally: Tally) -
     matcher = Matcher(key_files, count_slices(key_files), run)
     match_files = tuple(map(matcher.file, range(matcher.slices)))
     slices = [index for index, file in enumerate(match_files) if not file.exists()]
-    _run("matching", "slices", matcher, slices, executor, run)
+    _run("Matching", "slices", matcher, slices, executor, run)
     writer = Writer(match_files, sorter.domains, run)
     tasks = [task for task in enumerate(folders) if not writer.tally_file(task[0]).exists()]
-    _run("writing", "parts", writer, tasks, executor, run)
+    _run("Writing", "parts", writer, tasks, executor, run)
     for number, folder in enumerate(folders):
         tally.add_saved(folder / "tally.json")
         tally.add_saved(writer.tally_file(number))
@@ -136,6 +141,14 @@ def _run(
         with progress(label, unit, sum(map(size, tasks))) as advance:
             for task in run_tasks(work, tasks, executor, run / "logs" / label):
                 advance(size(task))
+
+
+def _seal(report: dict[str, Any], out: Path) -> str:
+    """Changes if the report is edited, or one of its parts is lost or cut off."""
+    sizes = [
+        [file.stat().st_size for file in sorted(out.glob(f"{name}/part-*"))] for name in report["domains"]
+    ]
+    return digest([report | {"seal": None}, sizes])
 
 
 def _finished(out: Path) -> dict[str, Any]:

@@ -131,8 +131,14 @@ def _from_record(record: Record, base: Path, text_field: str | None) -> Document
 def origin_of(number: int, folders: list[Path]) -> str:
     """Where the document with this number came from."""
     batch, row = divmod(number, 1 << duplicates.ROW_BITS)
-    with open_bytes(folders[batch] / "documents.jsonl.zst") as lines:
-        return str(json.loads(next(islice(lines, row, None)))["origin"])
+    line, _ = next(islice(_sorted_documents(folders[batch]), row, None))
+    return str(json.loads(line)["origin"])
+
+
+def _sorted_documents(folder: Path) -> Iterator[tuple[bytes, list[int]]]:
+    """Each line that a Sorter kept, with its domain's number and its size."""
+    with naming(folder), open_bytes(folder / "documents.jsonl.zst") as lines:
+        yield from zip(lines, np.load(folder / "rows.npy").tolist(), strict=True)
 
 
 def _fields(document: Document) -> dict[str, Any]:
@@ -170,23 +176,21 @@ class Writer:
 
     def __call__(self, task: tuple[int, Path]) -> None:
         number, folder = task
-        tally, rows = Tally(), np.load(folder / "rows.npy")
-        repeated, originals, near = duplicates.duplicates_in(number, self.match_files)
-        places = np.full(len(rows), -1)
-        places[repeated] = np.arange(len(repeated))
+        found = duplicates.duplicates_in(number, self.match_files).T.tolist()
+        tally, repeated = Tally(), {row: (original, near) for row, original, near in found}
         files: dict[str, IO[bytes]] = {}
         with ExitStack() as stack:
-            lines = stack.enter_context(open_bytes(folder / "documents.jsonl.zst"))
-            for line, (which, size), place in zip(lines, rows.tolist(), places.tolist(), strict=True):
+            for row, (line, (which, size)) in enumerate(_sorted_documents(folder)):
                 domain = self.domains[which]
-                if place >= 0:
-                    fields = json.loads(line)
-                    reason = "near_duplicate" if near[place] else "exact_duplicate"
-                    tally.drop(reason, domain, str(fields["origin"]), fields["text"], str(originals[place]))
+                if row in repeated:
+                    fields, (original, near) = json.loads(line), repeated[row]
+                    reason = "near_duplicate" if near else "exact_duplicate"
+                    tally.drop(reason, domain, str(fields["origin"]), fields["text"], str(original))
                     continue
                 if domain not in files:
-                    path = self.work / "domains" / domain / f"part-{number:06}.jsonl.zst"
-                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path = stack.enter_context(
+                        atomic(self.work / "domains" / domain / f"part-{number:06}.jsonl.zst")
+                    )
                     files[domain] = stack.enter_context(xopen(path, "wb", threads=0))
                 files[domain].write(line)
                 tally.counts["kept", domain] += 1

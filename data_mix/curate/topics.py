@@ -59,7 +59,8 @@ _MATHEMATICS = _words("""
     conjecture proposition cardinality countable exponent parabola qed equals remainder triangle radius
     fraction probability multiply multiplied subtract factorial digits perimeter vertices quotient proof
 """)
-_PUNCTUATION = str.maketrans(dict.fromkeys(set(string.punctuation) - set("+#"), " "))
+# As bytes, since str.translate is slow on any text that is not all ASCII.
+_PUNCTUATION = bytes(32 if chr(n) in string.punctuation and chr(n) not in "+#" else n for n in range(256))
 # Each pattern starts with a literal or a class, which the regular expression engine scans for quickly.
 _FENCES = re.compile(r"```[^`]+```|~~~\w*\n[^~]+~~~|<(?:pre|code)>|>>> \w")
 _CODE_MARKS = [
@@ -115,7 +116,7 @@ def scores(text: str) -> tuple[float, float]:
     """The evidence for programming and for mathematics, where 1 is enough."""
     fences = len(_FENCES.findall(text)) if "```" in text or "~~~" in text or ">" in text else 0
     text = _URL.sub("", sample(text))
-    words = set(text.lower().translate(_PUNCTUATION).split())
+    words = set(text.lower().encode().translate(_PUNCTUATION).decode().split())
     formulas = sum(len(pattern.findall(text)) for pattern in _FORMULAS)
     sums = sum(
         bool(_ARITHMETIC.search(text, max(found.start() - 40, 0), found.start()))

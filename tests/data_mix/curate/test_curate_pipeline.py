@@ -1,5 +1,6 @@
 import json
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -208,6 +209,7 @@ def test_own_metrics_and_changed_rules(corpus, tmp_path):
     [
         ({"a.jsonl": '{"text": "a"}\n{"text": '}, {}, r"a\.jsonl:2: not valid JSON"),
         ({"a.jsonl": '{"story": "a"}\n'}, {}, "story"),
+        ({"a.jsonl": ""}, {}, "in holds no records"),
         ({"a.png": "x"}, {}, "found no source code.*1 other_file"),
         ({"a.py": ""}, {"x": {"metric": "sise", "max": 1}}, "did you mean 'size'"),
         ({"a.py": ""}, {"syntax": {"domains": "cod"}}, "did you mean 'code'"),
@@ -231,22 +233,88 @@ def test_minhash_matches_as_often_as_the_formula_says(shared, low, high):
     assert low <= matches / 150 <= high
 
 
+def test_the_signature_picks_the_shingles_that_datatroves_does():
+    from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
+    from moemix.data_mix.curate.words import SpaceTokenizer
+
+    config = MinhashConfig(num_buckets=duplicates.BANDS, hashes_per_bucket=duplicates.ROWS)
+    peer = MinhashDedupSignature("memory://unused", config, SpaceTokenizer())
+    shingles = np.random.default_rng(0).integers(2**64, size=3000, dtype=np.uint64)
+    pair = shingles[:2500], shingles[500:]
+    theirs = np.equal(*(np.array(peer.get_signature(some[:, None]), np.uint64).ravel() for some in pair))
+    assert 50 < theirs.sum() < 100
+    assert np.equal(*map(duplicates.signature, pair)).tolist() == theirs.tolist()
+
+
+def test_the_number_of_slices_has_a_limit(tmp_path, monkeypatch):
+    duplicates.save_keys(tmp_path / "keys.npy", np.arange(999, dtype=np.uint64), np.ones(999, int))
+    monkeypatch.setattr(duplicates, "HELD_KEYS", 100)
+    assert [duplicates.count_slices([tmp_path / "keys.npy"] * n) for n in (1, 1000)] == [11, 64]
+
+
+@pytest.mark.parametrize("name", ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json"])
+def test_damaged_work_is_refused_and_runs_no_code(corpus, tmp_path, name):
+    with (
+        patch.object(stages.Matcher, "__call__", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        curate(corpus, tmp_path / "out", ONE)
+    path = next((tmp_path / "out").rglob(name))
+    trap = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
+    for content in (path.read_bytes()[:-9], path.read_bytes()[:20] + bytes(999), b"", trap):
+        path.write_bytes(content)
+        with pytest.raises(UserError, match=f"{path.parent.name}.*: cannot be read"):
+            curate(corpus, tmp_path / "out", ONE)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_full_disk_at_the_last_step_loses_no_curation(corpus, tmp_path, monkeypatch):
+    def write_json(path, *rest, write=pipeline.write_json):
+        if path.name == "report.json":
+            raise OSError("no space")
+        write(path, *rest)
+
+    curate(corpus, tmp_path / "out", ONE)
+    monkeypatch.setattr(pipeline, "write_json", write_json)
+    with pytest.raises(OSError, match="no space"):
+        curate(write(tmp_path / "in", {"a.txt": prose(0)}), tmp_path / "out", ONE, overwrite=True)
+    assert len(list(read_records(tmp_path / "out/web"))) == 40
+
+
+def test_a_curation_that_lost_a_part_is_not_taken_for_finished(corpus, tmp_path):
+    report = curate(corpus, tmp_path / "out", ONE)
+    next((tmp_path / "out/web").iterdir()).unlink()
+    with pytest.raises(UserError, match="has changed since it was curated"):
+        curate(corpus, tmp_path / "out", ONE)
+    assert curate(corpus, tmp_path / "out", ONE, overwrite=True) == report
+    assert len(stored(tmp_path / "out")["web"]) == 40
+
+
+def test_bad_arguments_are_named(corpus, tmp_path):
+    with pytest.raises(UserError, match="an input is empty"):
+        curate("", tmp_path / "out")
+    with pytest.raises(UserError, match=r"exclude: .*'!'"):
+        curate(corpus, tmp_path / "out", CurateSettings(exclude="!"))
+
+
 KEYS = st.sampled_from([0, 1, 2, 3, 2**63 - 1, 2**63, 2**64 - 2, 2**64 - 1])
 
 
 @given(
     st.lists(st.lists(st.sets(KEYS, min_size=1, max_size=2), max_size=4), min_size=1, max_size=3),
     st.integers(1, 3),
+    st.sampled_from([2, 32, 2**22]),
 )
-def test_sorted_slices_find_what_a_set_finds(tmp_path_factory, batches, slices):
+def test_sorted_slices_find_what_a_set_finds(tmp_path_factory, batches, slices, held):
     folder = tmp_path_factory.mktemp("keys")
     key_files = [folder / f"keys{n}.npy" for n in range(len(batches))]
     match_files = [folder / f"matches{n}.npy" for n in range(slices)]
     for file, batch in zip(key_files, batches, strict=True):
         keys = np.array([key for row in batch for key in row], np.uint64)
         duplicates.save_keys(file, keys, np.array([len(row) for row in batch], int))
-    for index, file in enumerate(match_files):
-        duplicates.match_slice(key_files, index, slices, file)
+    with patch.object(duplicates, "HELD_KEYS", held):
+        for index, file in enumerate(match_files):
+            duplicates.match_slice(key_files, index, slices, file)
     seen = set()
     for number, batch in enumerate(batches):
         expected = {}
