@@ -1,16 +1,17 @@
 # Does fine-tuning on code help reasoning more than as many samples of natural language?
-# "On Code-Induced Reasoning in LLMs". Copy this file beside the output of `moemix instructions --out instructions`.
+# "On Code-Induced Reasoning in LLMs". Copy this file beside the output of
+# `moemix instructions ... --size 120000 --out instructions`.
 out: runs/code-vs-prose
 model: Qwen/Qwen3-0.6B-Base # the paper used five families, from 0.6B to 8B; list several under `models`
 sets:
   code: {source: instructions/code.jsonl, group_field: task_id}
   prose: instructions/prose.jsonl
-arms: # equal in size: the paper has 120k samples a set, and some are held out here. 25 and 75 are ours
-  prose: {data: prose, samples: 119k}
-  code: {data: code, samples: 119k}
-  mixed: {data: [{set: code, share: 50}, {set: prose, share: 50}], samples: 119k}
-  code-25: {data: [{set: code, share: 25}, {set: prose, share: 75}], samples: 119k}
-  code-75: {data: [{set: code, share: 75}, {set: prose, share: 25}], samples: 119k}
+arms: # equal in size: the paper has 120k samples a set, and up to 2k are held out here. 25 and 75 are ours
+  prose: {data: prose, samples: 117k}
+  code: {data: code, samples: 117k}
+  mixed: {data: [{set: code, share: 50}, {set: prose, share: 50}], samples: 117k}
+  code-25: {data: [{set: code, share: 25}, {set: prose, share: 75}], samples: 117k}
+  code-75: {data: [{set: code, share: 75}, {set: prose, share: 25}], samples: 117k}
   untuned: []
 compare: [[code, untuned], [mixed, untuned], [mixed, code]]
 # The paper's. AdamW's betas (0.9, 0.999), no weight decay and clipping at 1 are ours.

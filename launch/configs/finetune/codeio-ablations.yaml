@@ -1,5 +1,5 @@
 # CodeI/O's ablations, each against its two stages.
-# Copy this file beside the output of `moemix codeio build --out codeio`.
+# Copy this file beside the output of `moemix codeio build ... --server URL --model NAME --out codeio`.
 out: runs/codeio-ablations
 model: Qwen/Qwen3-0.6B-Base # ours
 sets:

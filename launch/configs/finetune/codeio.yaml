@@ -1,5 +1,5 @@
 # CodeI/O's two stages: predicting inputs and outputs, then general instructions.
-# Copy this file beside the output of `moemix codeio build --out codeio`.
+# Copy this file beside the output of `moemix codeio build ... --server URL --model NAME --out codeio`.
 out: runs/codeio
 model: Qwen/Qwen3-0.6B-Base # ours
 sets:

@@ -1,5 +1,6 @@
 # Which property of code helps reasoning?
-# "On Code-Induced Reasoning in LLMs". Copy this file beside the output of `moemix instructions --out instructions`.
+# "On Code-Induced Reasoning in LLMs". Copy this file beside the output of
+# `moemix instructions ... --size 120000 --out instructions`.
 out: runs/perturbations
 model: Qwen/Qwen3-0.6B-Base # the paper used five families, from 0.6B to 8B; list several under `models`
 sets: {code: {source: instructions/code.jsonl, group_field: task_id}}
