@@ -76,15 +76,15 @@ def _ask(llm: LLM, label: str, prompts: list[str], read: Callable[[str], T | Non
 
 def agreement(sets: Iterable[Scores]) -> Iterator[dict[str, Any]]:
     """For each task and pair of judges, over these sets' responses but the empty ones, which no judge saw."""
-    from scipy.stats import spearmanr
-
     tasks: dict[str, dict[str, list[int]]] = {}
     for scores in sets:
         for judge, ratings in (scores.ratings or {}).items():
             pairs = zip(ratings, scores.responses or (), strict=True)
-            for rating in (rating for rating, (text,) in pairs if text.strip()):
-                tasks.setdefault(scores.name, {}).setdefault(judge, []).append(rating)
+            if seen := [rating for rating, (text,) in pairs if text.strip()]:
+                tasks.setdefault(scores.name, {}).setdefault(judge, []).extend(seen)
     for task, judges in tasks.items():
+        from scipy.stats import spearmanr  # only now, as it takes half a second
+
         for (first, own), (second, other) in combinations(judges.items(), 2):
             gaps, varied = np.abs(np.subtract(own, other)), min(len(set(own)), len(set(other))) > 1
             yield {"task": task, "judges": [first, second], "responses": len(gaps)} | {

@@ -3,6 +3,7 @@
 import logging
 import re
 import signal
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -14,12 +15,13 @@ from ..common.workers import batched, map_ordered
 from .tasks.templates import last_boxed
 
 SECONDS = 3  # for each response
+ALONE = 2  # seconds of grading before workers are worth their start
 CHUNK = 200
 TAIL = 4000  # characters of a response that are searched; math-verify's patterns are slow on long text
 DRESSING = re.compile(r"\\?\$|(?<!\\)\\! *|^\s*\\[(,; ]|(?<!\\)\\[),; ]\.?\s*$")  # math mode and spacing
 NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
 CHINESE = re.compile(r"[\u3000-\u9fff\uff00-\uffef]+")  # math-verify finds no number that touches these
-SCIENTIFIC = re.compile(r"(?<![\w.])\$?(-?\d+\.?\d*)e\+?(-?\d+)\b\$?")  # to it, the e of 4.5e33 is Euler's
+SCIENTIFIC = re.compile(r"(?<![\w.])\$?(-?\d++\.?\d*+)e\+?(-?\d+)\b\$?")  # to it, the e of 4.5e33 is Euler's
 WORD = re.compile(rf"(?<![^\s*(])(?!and\b|(?:arc)?(?:sin|cos|tan)|log|sqrt)[A-Za-z]{{3}}|{CHINESE.pattern}")
 # To math-verify, 3t^2+2t ends in two tonnes.
 LAST_LETTER = re.compile(r"(?<=[\d}\s])(?:[cdghlmost]s?|ab|bc)$")
@@ -34,7 +36,10 @@ SPELLINGS = str.maketrans("−０１２３４５６７８９\xa0\u202f", "-01234
 def grade_math(pairs: Iterable[tuple[str, str]]) -> Iterator[bool]:
     """`same_answer` for each (gold, response), in order, on all cores."""
     require("eval", "math_verify")
-    return chain.from_iterable(map_ordered(_grade_chunk, batched(pairs, CHUNK, lambda _: 1)))
+    pairs, until = iter(pairs), time.monotonic() + ALONE
+    while time.monotonic() < until and (pair := next(pairs, None)):
+        yield same_answer(*pair)
+    yield from chain.from_iterable(map_ordered(_grade_chunk, batched(pairs, CHUNK, lambda _: 1)))
 
 
 def _grade_chunk(pairs: list[tuple[str, str]]) -> list[bool]:
@@ -45,13 +50,13 @@ def same_answer(gold: str, response: str) -> bool:
     """`gold` is the bare answer. Call it in a main thread, as it keeps time with a signal."""
     # It warns that its own time limit is off.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    gold = _bare(gold.translate(SPELLINGS))
-    stated, response = _stated_answer(TOKENS.sub(" ", response.translate(SPELLINGS)))
-    if gold and gold == _bare(response if stated is None else stated):
-        return True
     import_module("math_verify")  # before the clock starts, as it can take seconds
     try:
         with _time_limit():
+            gold = _bare(gold.translate(SPELLINGS))
+            stated, response = _stated_answer(TOKENS.sub(" ", response.translate(SPELLINGS)))
+            if gold and gold == _bare(response if stated is None else stated):
+                return True
             wanted = _parse(gold)
             if stated is None:
                 return _equal(wanted, _search(response))

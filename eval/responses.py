@@ -12,7 +12,7 @@ from ..common.records import Record, find_files, read_records, write_records
 from ..common.settings import suggest
 from .math_answers import grade_math
 from .settings import built_in
-from .tasks.templates import FILTERS, field
+from .tasks.templates import FILTERS, as_text, field
 
 
 def grade_file(task: str, source: str | Path, out: str | Path) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def _pair(record: Record) -> tuple[str, str]:
     for name, value in (("answer", gold), ("response", response)):
         if isinstance(value, list | dict):
             raise UserError(f"{record.place}: {name} should be one text, not {value!r:.60}")
-    if gold is None or not str(gold).strip():
-        raise UserError(f"{record.place}: the answer is empty")
     # The datasets' own answer fields hold whole solutions.
-    return FILTERS["boxed"](FILTERS["after_hashes"](str(gold))), "" if response is None else str(response)
+    if not (gold := FILTERS["boxed"](FILTERS["after_hashes"](as_text(gold)))):
+        raise UserError(f"{record.place}: the answer is empty")
+    return gold, as_text(response)

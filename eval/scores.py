@@ -37,6 +37,7 @@ class Scores:
 
     def __post_init__(self) -> None:
         self.groups = list(self.groups) or [""] * len(self.ids)
+        self._groups = np.array(self.groups, object)
         self.chance = np.zeros(len(self.ids)) + self.chance
         for name, dtype in (("bits", np.float64), ("bytes", np.int64), ("correct", np.float64)):
             if (values := getattr(self, name)) is not None:
@@ -58,7 +59,7 @@ class Scores:
 
     def members(self, group: str | None) -> np.ndarray:
         """Which items are in the group. None stands for all."""
-        return np.array([group in (None, own) for own in self.groups], bool)
+        return np.ones(len(self.ids), bool) if group is None else self._groups == group
 
     def mean_chance(self, group: str | None = None) -> float:
         return float(np.mean(self.chance, where=self.members(group)))

@@ -84,8 +84,10 @@ class Task(Settings):
         base = str(values.get("like") or values.get("name"))
         if base in built_in():
             return built_in()[base] | values
+        if base in DIMENSIONS and "prompt" not in values:
+            raise ValueError(f"{base} is a dimension, which takes no settings; name one of its tasks")
         if values.get("like") or ("name" in values and "prompt" not in values):
-            hint = "" if values.get("like") else ". A task of your own needs a source and a prompt"
+            hint = "" if values.get("like") else " (A task of your own needs a source and a prompt.)"
             raise ValueError(f"unknown task {base!r}; {suggest(base, [*built_in(), *DIMENSIONS])}{hint}")
         return values
 

@@ -153,7 +153,7 @@ def _item(task: Task, record: Record, name: str, group: str) -> Item:
     if task.grader == "cases" and not callable(cases := field(record, "cases")):
         _check_cases(as_list(cases, "cases", record), record)
     try:
-        "".join([prompt, *answers]).encode()
+        "".join([name, group, prompt, *answers]).encode()
     except UnicodeEncodeError:
         raise UserError(f"{record.place}: holds half of a surrogate pair") from None
     return Item(name, group, prompt, [separator + answer for answer in answers], right, gold, record)

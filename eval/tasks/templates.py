@@ -93,12 +93,12 @@ def as_list(value: Any, name: str, record: Record) -> list[Any]:
     except ValueError:
         entries = None
     if not isinstance(entries, list):
-        raise UserError(f"{record.place}: {name} should be a list, not {value!r:.60}")
+        raise UserError(f"{record.place}: {name} should be a list, in JSON if it is text, not {value!r:.60}")
     return entries
 
 
 def field(record: Record, *paths: str) -> Any:
-    """The first of these fields that holds a value."""
+    """The first of these fields that holds a value. NaN is how pandas writes none."""
     found = []
     for path in paths:
         name, *inner = path.split(".")
@@ -111,7 +111,7 @@ def field(record: Record, *paths: str) -> Any:
             continue
     if not found:
         raise UserError(f"{record.place}: has no field {' or '.join(paths)}; it has {record.names()}")
-    return next((value for value in found if value not in (None, "")), None)
+    return next((value for value in found if value not in (None, "") and value == value), None)
 
 
 def _value(slot: str, record: Record) -> Any:

@@ -43,7 +43,9 @@ def write_report(plan: Plan, states: Mapping[RunKey, str], scores: AllScores) ->
         warnings.append(f"No response is held out of {', '.join(bare)}, so there is no score for it.")
     unscored = [run.label for run, state in states.items() if state == "finished" and run not in scores]
     if unscored and (plan.held_out or settings.eval.tasks):
-        warnings.append(f"{len(unscored)} runs, such as {unscored[0]}, lack scores; rerun with all chosen.")
+        warnings.append(
+            f"Runs such as {unscored[0]} lack scores; run again without --arm, --seed or --model."
+        )
     bases = ", ".join(base.name for base in plan.bases.values())
     findings = Findings(
         title=settings.out.name,

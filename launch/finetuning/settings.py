@@ -104,6 +104,8 @@ class Finetune(Settings):
     def _check(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either model, such as HuggingFaceTB/SmolLM2-135M, or named models")
+        if inside := [name for name, one in self.sets.items() if self.out.is_relative_to(one.source)]:
+            raise ValueError(f"out lies in sets.{inside[0]}, so the results would be read as data")
         check_comparisons(self.compare, self.arms)
         metrics = [*(f"bpb/{name}" for name in self.sets), *self.eval.metrics()]
         check_known("metric in primary:", (split_group(name)[0] for name in self.primary), metrics)

@@ -253,6 +253,11 @@ def test_held_out_text_is_scored_once_in_windows_from_eos(network, texts):
     assert scores.metrics() == {"bpb/web": pytest.approx(sum(nats) / math.log(2) / sizes.sum(), rel=1e-4)}
 
 
+def test_a_vanishing_temperature_is_greedy(network, model):
+    generate(model, [completion := Completion([0, 5, 6])], 3, temperature=1e-50)
+    assert completion.tokens == plain_greedy(network, [0, 5, 6], 3)
+
+
 @pytest.fixture(scope="module")
 def export(network, tokenizer_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hf") / "export"

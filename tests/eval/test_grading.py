@@ -96,7 +96,15 @@ def test_wrong_answers(gold, response):
     assert not same_answer(gold, response)
 
 
-@pytest.mark.parametrize("response", [r"\boxed{9^{9^{9^9}}}", "$9^{9^{9^9}}$", r"\boxed{(10^{9})!}"])
+@pytest.mark.parametrize(
+    "response",
+    [
+        r"\boxed{9^{9^{9^9}}}",
+        "$9^{9^{9^9}}$",
+        r"\boxed{(10^{9})!}",
+        pytest.param(rf"\boxed{{{'9' * 10**6}}}", id="digits"),
+    ],
+)
 def test_an_answer_that_would_take_for_ever_is_wrong(response, monkeypatch):
     monkeypatch.setattr(math_answers, "SECONDS", 0.3)
     assert not same_answer("5", response)
@@ -114,7 +122,10 @@ def test_a_number_equals_itself_alone_however_it_is_written(number, spelling, fr
     assert not same_answer(str(number + 1), response)
 
 
-def test_grading_a_file_keeps_its_order_and_fields(tmp_path):
+@pytest.mark.parametrize("alone", [0, 60])
+def test_grading_a_file_keeps_its_order_and_fields(tmp_path, monkeypatch, alone):
+    monkeypatch.setattr("moemix.eval.math_answers.ALONE", alone)
+    monkeypatch.setattr("moemix.eval.math_answers.CHUNK", 2)
     records = [
         {"Answer": 4, "response": "4", "n": 0},
         {"answer": "4", "response": None},
@@ -146,6 +157,8 @@ def test_a_gold_answer_may_be_a_whole_solution(tmp_path):
     [
         ({"answer": "4"}, "no field response"),
         ({"answer": "", "response": "4"}, "empty"),
+        ({"answer": "so ####", "response": "4"}, "empty"),
+        ({"answer": float("nan"), "response": "4"}, "empty"),
         ({"answer": "4", "response": ["4"]}, "one text"),
     ],
 )

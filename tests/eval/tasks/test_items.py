@@ -134,6 +134,7 @@ def test_templates_fill_in_fields_and_run_nothing():
     [
         ("gsm8", "did you mean 'gsm8k'"),
         ("gsm8k, {name: gsm8k, shots: 1}", "gsm8k is there twice"),
+        ("{name: mathematics, shots: 1}", "is a dimension"),
         ("{name: gsm8k, shot: 1}", "did you mean 'shots'"),
         ("{name: gsm8k, prompt: '{{a.upper()}}'}", "is not a field"),
         ("{name: gsm8k, prompt: '{{a | uper}}'}", "unknown filter"),
@@ -160,12 +161,15 @@ def test_a_dimension_stands_for_its_tasks_that_load_from_the_hub_and_takes_chang
         ({"c": "a or b"}, "should be a list"),
         ({"c": ["a"]}, "two choices"),
         ({"q": None}, "empty"),
+        ({"q": float("nan")}, "empty"),
+        ({"id": "\ud800"}, "surrogate"),
     ],
 )
 def test_bad_records_are_named(tmp_path, change, cause):
-    good = {"q": "?", "c": ["a", "b"], "l": 0}
+    good = {"q": "?", "c": ["a", "b"], "l": 0, "id": 1}
+    task = {"name": "own", "prompt": "{{q}}", "choices": "{{c}}", "label": "{{l}}", "group": "{{id}}"}
     with pytest.raises(UserError, match=rf"items.jsonl:2: .*{cause}"):
-        items_of(tmp_path, [good, good | change], name="own", prompt="{{q}}", choices="{{c}}", label="{{l}}")
+        items_of(tmp_path, [good, good | change], **task)
 
 
 def test_a_fingerprint_follows_the_content_and_not_the_path(tmp_path):

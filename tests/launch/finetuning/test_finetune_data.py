@@ -97,6 +97,7 @@ def test_every_record_format_gives_the_same_sample(load, tmp_path):
         ("sets.code=f.yaml.jsonl", r"f\.yaml\.jsonl:2: expected `messages`"),
         ("sets.code=none.jsonl", "no such file"),
         ("primary=['bpb[x]/code']", "has no group 'x'"),
+        ("sets.code=.", "out lies in sets.code"),
         ("model.arm=full", "should be a study's"),
         ("model=./pickled", "cannot be loaded as a Hugging Face model"),
     ],
