@@ -2,16 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .attention import Branches, KeysValues
-
-if TYPE_CHECKING:
-    from .language_model import LanguageModel
+from .language_model import LanguageModel
 
 MIN_FAMILY = 4  # fewer prompts than this gain more from a full batch than from their own prefix
 
@@ -46,7 +43,7 @@ def common_length(rows: Sequence[list[int]]) -> int:
 
 
 def shared_prefixes(
-    model: "LanguageModel", prompts: Sequence[list[int]], families: Sequence[Hashable]
+    model: LanguageModel, prompts: Sequence[list[int]], families: Sequence[Hashable]
 ) -> Iterator[tuple[list[int], int, KeysValues]]:
     """For each family: its indices, how many tokens its prompts begin with, and their keys and values."""
     members = defaultdict(list)

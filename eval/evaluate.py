@@ -38,16 +38,19 @@ def evaluate_benchmark(model: LanguageModel, benchmark: Benchmark, label: str = 
     )  # fmt: skip
     label = f"{label} {task.name}".strip()
     cut, fewer = np.zeros(len(items), bool), np.zeros(len(items), bool)
+
+    def fit(part: slice, room: int | None = None) -> list[Question]:
+        questions = fit_questions(model, items[part], room)
+        fewer[part] |= [each.family != item.shots for each, item in zip(questions, items[part], strict=True)]
+        return questions
+
     if task.has_answers:
         likelihoods = []
         with progress(label, "items", len(items)) as advance:
             for part in _parts(len(items)):
-                questions = fit_questions(model, items[part])
+                questions = fit(part)
                 likelihoods += log_likelihoods(model, questions, advance)
                 cut[part] |= [question.length > model.context for question in questions]
-                fewer[part] |= [
-                    each.family != item.shots for each, item in zip(questions, items[part], strict=True)
-                ]
         pairs = list(zip(items, likelihoods, strict=True))
         scores.bits = np.array([-nats[item.right] / math.log(2) for item, nats in pairs])
         scores.bytes = np.array([len(item.answers[item.right].encode()) for item in items])
@@ -57,7 +60,7 @@ def evaluate_benchmark(model: LanguageModel, benchmark: Benchmark, label: str = 
         scores.responses = []
         with progress(f"{label}, generating", "responses", len(items) * task.samples) as advance:
             for part in _parts(len(items), task.samples):
-                prompts = fit_questions(model, items[part], prompt_room(model.context, task.max_tokens))
+                prompts = fit(part, prompt_room(model.context, task.max_tokens))
                 made = [
                     [
                         Completion(prompt, shots, int(digest([item.prompt, n]), 16))
@@ -68,9 +71,6 @@ def evaluate_benchmark(model: LanguageModel, benchmark: Benchmark, label: str = 
                 generate(model, list(chain(*made)), task.max_tokens, task.stop, task.temperature, advance)
                 scores.responses += [[sample.text for sample in samples] for samples in made]
                 cut[part] |= [any(sample.truncated for sample in samples) for samples in made]
-                fewer[part] |= [
-                    each.family != item.shots for each, item in zip(prompts, items[part], strict=True)
-                ]
         if task.judges:
             requests = [render(task.prompt, item.record) for item in items]  # in no model's prompt format
             scores.ratings = rate(task, requests, [texts[0] for texts in scores.responses])

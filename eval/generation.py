@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,9 +9,7 @@ from torch import Tensor
 
 from .attention import UNSEEN, Branches, Cache, KeysValues
 from .batching import batches, padded, shared_prefixes
-
-if TYPE_CHECKING:
-    from .language_model import LanguageModel
+from .language_model import LanguageModel
 
 LEAD = 8  # tokens of the prompt decoded with a response: some decoders drop a text's first space
 
@@ -36,7 +33,7 @@ def prompt_room(context: int, max_tokens: int) -> int:
 
 @torch.inference_mode()
 def generate(
-    model: "LanguageModel",
+    model: LanguageModel,
     completions: Sequence[Completion],
     max_tokens: int,
     stop: Sequence[str] = (),
@@ -64,14 +61,14 @@ def generate(
         completion.text = text[: min((text.find(end) for end in stop if end in text), default=None)]
 
 
-def _rows(model: "LanguageModel", length: int) -> int:
+def _rows(model: LanguageModel, length: int) -> int:
     on_gpu = model.device.type == "cuda"
     memory = torch.cuda.mem_get_info(model.device)[0] // 3 if on_gpu else 2**31
     return max(1, min(1024 if on_gpu else 256, memory // (length * model.cache_bytes)))
 
 
 def _read_prompts(
-    model: "LanguageModel", batch: list[Completion], shared: int, prefix: KeysValues, new_tokens: int
+    model: LanguageModel, batch: list[Completion], shared: int, prefix: KeysValues, new_tokens: int
 ) -> tuple[Cache, Tensor]:
     """The cache of the prompts, which come longest first, and the hidden state of each one's last token."""
     lengths = [len(each.prompt) - shared for each in batch]
@@ -89,7 +86,7 @@ def _read_prompts(
 
 
 def _extend(
-    model: "LanguageModel",
+    model: LanguageModel,
     live: list[Completion],
     cache: Cache,
     hidden: Tensor,

@@ -1,29 +1,25 @@
 """Bits per byte of held-out documents."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from ..model.network import Transformer
 from .batching import batches, padded
 from .scores import Scores
 from .scoring import token_nats
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from ..model.network import Transformer
-
 
 @torch.inference_mode()
 def score_documents(
-    model: "Transformer",
+    model: Transformer,
     name: str,
-    documents: "Sequence[np.ndarray]",
+    documents: Sequence[np.ndarray],
     byte_lengths: np.ndarray,
     seq_len: int,
-    advance: "Callable[[float], None]" = lambda _: None,
+    advance: Callable[[float], None] = lambda _: None,
 ) -> Scores:
     """Score every token of text once, in windows of `seq_len` that each hold one document alone.
 

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data_mix.tokenizer import encoder_for
-
-if TYPE_CHECKING:
-    from ..model.network import Transformer
+from ..model.network import Transformer
 
 
 @dataclass
@@ -36,7 +34,7 @@ class LanguageModel:
         return start + prompt[len(start) - length :]
 
 
-def from_network(network: "Transformer", tokenizer_file: Path, eos: int, seq_len: int) -> LanguageModel:
+def from_network(network: Transformer, tokenizer_file: Path, eos: int, seq_len: int) -> LanguageModel:
     """A model that moemix trained. Its context is its training length, and eos opens every text."""
     encoder, config = encoder_for(tokenizer_file), network.config
 

@@ -1,7 +1,7 @@
 """Log-likelihoods of answers. A prompt is read once, however many answers it has."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ from torch import Tensor
 from ..common.errors import UserError
 from .attention import Branches, KeysValues
 from .batching import batches, common_length, padded, shared_prefixes
-
-if TYPE_CHECKING:
-    from .language_model import LanguageModel
+from .language_model import LanguageModel
 
 
 class Question(NamedTuple):
@@ -49,7 +47,7 @@ def token_nats(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tens
 
 @torch.inference_mode()
 def log_likelihoods(
-    model: "LanguageModel", questions: Sequence[Question], advance: Callable[[float], None] = lambda _: None
+    model: LanguageModel, questions: Sequence[Question], advance: Callable[[float], None] = lambda _: None
 ) -> list[np.ndarray]:
     """For each question, the log-probability of each answer, in nats."""
     totals = [np.zeros(len(question.answers)) for question in questions]
@@ -71,7 +69,7 @@ def log_likelihoods(
     return totals
 
 
-def _windows(model: "LanguageModel", question: Question) -> Iterator[tuple[slice, Question]]:
+def _windows(model: LanguageModel, question: Question) -> Iterator[tuple[slice, Question]]:
     """Questions that fit the context and score each token once. A cut keeps half a context or more."""
     if question.length <= model.context:
         yield slice(None), question
@@ -87,7 +85,7 @@ def _windows(model: "LanguageModel", question: Question) -> Iterator[tuple[slice
             yield slice(number, number + 1), Question(before, [answer[start : start + stride]])
 
 
-def _score(model: "LanguageModel", batch: Sequence[Question], shared: int, prefix: KeysValues) -> np.ndarray:
+def _score(model: LanguageModel, batch: Sequence[Question], shared: int, prefix: KeysValues) -> np.ndarray:
     tokens, positions, branches = [], [], []
     rows: list[int] = []
     places: list[int] = []

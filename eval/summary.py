@@ -1,11 +1,8 @@
 """The table that `moemix eval` prints and saves."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from ..common.files import write_text
-from ..common.printing import result_console
 from .report.formats import Table
 from .scores import Scores
 
@@ -24,15 +21,7 @@ def score_rows(scores: Scores, **about: Any) -> Iterator[Row]:
             } | (cuts if group is None else {})  # fmt: skip
 
 
-def print_rows(rows: Sequence[Row]) -> None:
-    result_console().print(_table(rows).terminal())
-
-
-def write_rows(rows: Sequence[Row], path: Path) -> None:
-    write_text(path, _table(rows).csv())
-
-
-def _table(rows: Sequence[Row]) -> Table:
+def score_table(rows: Sequence[Row]) -> Table:
     header = [name for name in rows[0] if name == "value" or any(row.get(name) for row in rows)]
     values = ([row.get(name, "") for name in header] for row in rows)
     cells = [[f"{value:.4f}" if isinstance(value, float) else str(value) for value in row] for row in values]

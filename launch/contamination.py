@@ -9,16 +9,8 @@ from ..common.records import find_files, read_records
 from ..common.settings import suggest
 
 ITEM_FIELDS = (
-    "question",
-    "problem",
-    "prompt",
-    "question_content",
-    "description",
-    "text",
-    "code",
-    "goal",
-    "input",
-)
+    "question", "problem", "prompt", "question_content", "description", "text", "code", "goal", "input",
+)  # fmt: skip
 
 
 def load_benchmarks(given: Iterable[str]) -> dict[str, list[str]]:

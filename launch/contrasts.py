@@ -36,10 +36,8 @@ def _changed_domains(study: Study, arm: StudyArm, other: StudyArm) -> list[str]:
     named = {name for one in (arm, other) for name in (*one.drop, *one.hold, *one.weights, *one.fill)}
     changed = {name for name in named if own[name] != others[name]}
     changed |= {name for name, _ in arm.perturb.items() ^ other.perturb.items()}
-    if study.scaffolds and (arm.scaffold_share, arm.scaffold_control) != (
-        other.scaffold_share,
-        other.scaffold_control,
-    ):
+    scaffolds = {(one.scaffold_share, one.scaffold_control) for one in (arm, other)}
+    if study.scaffolds and len(scaffolds) > 1:
         changed.add(study.scaffolds.domain)
     return sorted(changed)
 

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import UserError
-from ..common.files import refuse_overwrite
+from ..common.files import refuse_overwrite, write_text
 from ..common.parts import stamp
+from ..common.printing import result_console
 from ..common.progress import note
 from ..common.settings import from_options
 from ..eval.grading import check_graders
 from ..eval.settings import EvalSettings
-from ..eval.summary import Row, print_rows, score_rows, write_rows
+from ..eval.summary import Row, score_rows, score_table
 from ..eval.tasks.items import load_benchmarks
 from ..eval.tasks.reading import task_files
 from .evaluation import ScoreFiles, evaluate_checkpoints
 from .plan import prepare_study
-from .runs import Run, find_run, study_runs
+from .runs import Run
 from .study import Study
 
 
@@ -33,19 +34,6 @@ def with_options(settings: EvalSettings, tasks: Sequence[str], **options: Any) -
     return from_options(EvalSettings, dict(settings) | changes)
 
 
-def choose_runs(study: Study, arm: str | None, seed: int | None, model: str | None) -> list[Run]:
-    """The runs that match all that is given."""
-    find_run(study, arm, seed, model)  # refuses an unknown name
-    if seed not in (None, *study.seeds):
-        raise UserError(f"the study has no seed {seed}; it has {study.seeds}")
-    runs = study_runs(study) + (study_runs(study, trunks=True) if arm else [])
-    return [
-        run
-        for run in runs
-        if arm in (None, run.arm) and seed in (None, run.seed) and model in (None, run.model)
-    ]
-
-
 def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bool, out: Path | None) -> None:
     """Score the runs' checkpoints, print the table, and write `scores.csv`, which also holds every group."""
     table = _table_file(out or study.out, study.eval)
@@ -57,8 +45,7 @@ def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bo
         raise UserError(
             f"{study.out}: has nothing to score; it needs a trained run, and held-out text or tasks"
         )
-    print_rows([row for row in rows if not row["group"] or len(runs) == 1])
-    _save(rows, table)
+    _show(rows, table, groups=len(runs) == 1)
 
 
 def eval_hf(name: str, settings: EvalSettings, out: Path | None) -> None:
@@ -80,9 +67,7 @@ def eval_hf(name: str, settings: EvalSettings, out: Path | None) -> None:
         sets = files.complete(lambda: model, evaluate_benchmark)
     else:
         sets = [evaluate_benchmark(model, benchmark) for benchmark in benchmarks]
-    print_rows(rows := [row for scores in sets for row in score_rows(scores)])
-    if table:
-        _save(rows, table)
+    _show([row for scores in sets for row in score_rows(scores)], table)
 
 
 def _table_file(folder: Path, settings: EvalSettings) -> Path:
@@ -91,6 +76,8 @@ def _table_file(folder: Path, settings: EvalSettings) -> Path:
     return folder / "scores.csv"
 
 
-def _save(rows: list[Row], table: Path) -> None:
-    write_rows(rows, table)
-    note(f"Scores: {table}")
+def _show(rows: list[Row], table: Path | None, groups: bool = True) -> None:
+    result_console().print(score_table([row for row in rows if groups or not row["group"]]).terminal())
+    if table:
+        write_text(table, score_table(rows).csv())
+        note(f"Scores: {table}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..common.errors import UserError
 from ..common.files import Unreadable, digest
@@ -21,10 +21,10 @@ from .runs import Run, checkpoint_steps, last_step, load_run_model, run_record, 
 from .study import Study
 
 if TYPE_CHECKING:
-    from ..model.network import Transformer
     from .finetuning.settings import Finetune
 
 METHOD = 1  # raise it when a change to scoring makes stored scores out of date
+Chosen = TypeVar("Chosen")
 _last_read: dict[object, list[Benchmark]] = {}
 
 
@@ -75,6 +75,16 @@ def check_tasks(study: "Study | Finetune") -> list[Benchmark]:
     return benchmarks
 
 
+def choose_runs(runs: list[Chosen], **wanted: str | int | None) -> list[Chosen]:
+    """The runs whose `arm`, `seed` and `model` match all that are given."""
+    for kind, name in wanted.items():
+        known = dict.fromkeys(str(getattr(run, kind)) for run in runs)
+        if not (runs := [run for run in runs if name in (None, getattr(run, kind))]):
+            hint = suggest(str(name), known) if any(known) else "the file has no list of `models`"
+            raise UserError(f"there is no {kind} {name!r}; {hint}")
+    return runs
+
+
 def evaluate_study(study: Study, data: StudyData) -> None:
     """Make the scores that the finished runs still lack."""
     check_tasks(study)
@@ -97,11 +107,11 @@ def evaluate_run(study: Study, data: StudyData, run: Run, step: int | None = Non
     step, corpus, seq_len = step or last_step(study, run), data.corpus, study.train.seq_len
     run_record(study, data, run).refuse_if_stale()
 
-    def load() -> "Transformer":
+    def load() -> Any:
         note(f"{run.label}: evaluating step {step:,}")
         return load_run_model(run, step, study.train.device)
 
-    def score(network: "Transformer", chosen: Pool | Benchmark) -> Scores:
+    def score(network: Any, chosen: Pool | Benchmark) -> Scores:
         from ..eval.evaluate import evaluate_benchmark
         from ..eval.held_out import score_documents
         from ..eval.language_model import from_network

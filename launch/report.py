@@ -46,7 +46,7 @@ def write_report(study: Study, data: StudyData, pdf: bool = False) -> Path:
     routes = {key: kept for key, run in routed.items() if (kept := run_routes(study, data, run))}
     mixtures = {arm: data.mixture(arm, 0) for arm in study.arms}
     accounts = {arm: mixture.account(mixture.totals) for arm, mixture in mixtures.items()}
-    ledgers = {key: read_json(run.folder / "ledger.json", LEDGER_VERSION) for key, run in finished.items()}
+    ledgers = {key: read_json(run.ledger, LEDGER_VERSION) for key, run in finished.items()}
 
     wanted = len(data.corpus.held_out) + len(study.eval.tasks)
     lacking = {

@@ -73,11 +73,8 @@ def _compressed_ticks(low: float, high: float, most: int) -> list[float]:
 def forest(comparisons: Sequence[Row]) -> Figure | None:
     if not (rows := list(filter(_worth_drawing, comparisons))):
         return None
-    pairs, metrics, models = (
-        unique(map(pair, rows)),
-        unique(r["metric"] for r in rows),
-        unique(r["model"] for r in rows),
-    )
+    pairs = unique(map(pair, rows))
+    metrics, models = unique(row["metric"] for row in rows), unique(row["model"] for row in rows)
     columns = len(pairs) if len(pairs) <= 4 else 3
     height = 0.65 + _rows(len(pairs), columns) * (0.55 + len(metrics) * (0.1 + 0.13 * len(models)))
     ends = [0.0, *(value for row in rows for value in _percent(row))]
@@ -189,9 +186,8 @@ def divergence(comparisons: Sequence[Row]) -> Figure | None:
     """A heat map of domains by layers for each comparison, on one scale, with the null first."""
     maps: dict[str, dict[str, list[float]]] = defaultdict(dict)
     for row in sorted(comparisons, key=lambda row: not row["null"]):
-        maps[f"{row['model']}: " * bool(row["model"]) + pair(row) + " (null)" * row["null"]][
-            row["domain"]
-        ] = row["by_layer"]
+        title = f"{row['model']}: " * bool(row["model"]) + pair(row) + " (null)" * row["null"]
+        maps[title][row["domain"]] = row["by_layer"]
     if not maps:
         return None
     domains = unique(row["domain"] for row in comparisons)
@@ -201,14 +197,8 @@ def divergence(comparisons: Sequence[Row]) -> Figure | None:
     with figure(min(WIDTH, 2 + 3 * columns), height) as drawing:
         panels = _panels(drawing, list(maps), columns, sharey=True)
         for title, axes in panels.items():
-            image = axes.imshow(
-                list(maps[title].values()),
-                cmap="magma_r",
-                vmin=0,
-                vmax=top,
-                aspect="auto",
-                interpolation="none",
-            )
+            bits = list(maps[title].values())
+            image = axes.imshow(bits, cmap="magma_r", vmin=0, vmax=top, aspect="auto", interpolation="none")
             axes.set_yticks(range(len(domains)), domains)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         drawing.supxlabel("layer", size=9)

@@ -1,6 +1,5 @@
 """Write results.json, report.html and the tables and figures beside them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -80,7 +79,7 @@ def _warnings(findings: Findings, rows: Sequence[Row]) -> list[str]:
     if absent := {key: state for key, state in findings.states.items() if state != "finished"}:
         by_state = [
             f"{state}: {_some([key.label for key in absent if absent[key] == state])}"
-            for state in Counter(absent.values())
+            for state in unique(absent.values())
         ]
         warnings.append(f"{len(absent)} of {len(findings.states)} runs are left out ({'; '.join(by_state)}).")
     if not findings.contrasts:

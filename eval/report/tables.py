@@ -42,19 +42,8 @@ def side_by_side(rows: Iterable[Row]) -> list[Row]:
 
 def comparisons(rows: Iterable[Row], caption: str) -> Table:
     rows = side_by_side(rows)
-    header = [
-        "Comparison",
-        "Metric",
-        "Model",
-        "Baseline",
-        "Change",
-        "Interval",
-        "Relative",
-        "Seeds",
-        "Items",
-        "Verdict",
-        "Flags",
-    ]
+    header = ["Comparison", "Metric", "Model", "Baseline", "Change", "Interval", "Relative"]
+    header += ["Seeds", "Items", "Verdict", "Flags"]
     lines = [
         [
             pair(row),

@@ -34,14 +34,17 @@ def evaluate(
 ) -> None:
     """Score a study's checkpoints, or a Hugging Face model, on held-out text and benchmarks."""
     from ...eval.settings import EvalSettings
-    from ..eval_command import choose_runs, eval_hf, eval_runs, with_options
+    from ..eval_command import eval_hf, eval_runs, with_options
+    from ..evaluation import choose_runs
+    from ..runs import study_runs
     from ..study import load_study
 
     options = {"folder": folder, "limit": limit, "generate": generate}
     if target.lower().endswith((".yaml", ".yml")) or Path(target).is_file():
         study = load_study(target, overrides)
         study = study.model_copy(update={"eval": with_options(study.eval, task or (), **options)})
-        eval_runs(study, choose_runs(study, arm, seed, model), step or (), all_steps, out)
+        runs = study_runs(study) + (study_runs(study, trunks=True) if arm else [])
+        eval_runs(study, choose_runs(runs, arm=arm, seed=seed, model=model), step or (), all_steps, out)
     elif overrides or arm or seed is not None or model or step or all_steps:
         raise typer.BadParameter("key=value, --arm, --seed, --model and steps apply to a study only")
     else:

@@ -40,10 +40,6 @@ class Plan:
     held_out: dict[str, Path]
     stages: dict[tuple[str, str], list[PlannedStage]]  # by model and arm
 
-    @property
-    def runs(self) -> list[RunKey]:
-        return [RunKey(model, arm, seed) for model, arm in self.stages for seed in self.settings.seeds]
-
     def records(self, run: RunKey) -> list[Record]:
         """The base model's, which only names a folder for its scores, and then each stage's."""
         chain = [self.bases[run.model].identity]
@@ -59,7 +55,7 @@ class Plan:
         """The folders of all stages that ask for this one's precision, which may be `auto`."""
         return [
             record.folder
-            for run in self.runs
+            for run in self.settings.runs
             for other, record in zip(self.stages[run.model, run.arm], self.records(run)[1:], strict=True)
             if other.settings.precision == planned.settings.precision
         ]

@@ -150,14 +150,8 @@ def _axes(plan: Plan, scores: AllScores) -> Table:
         [*group, ", ".join(members[group]), *(cell(shown.get((*group, metric))) for metric in metrics)]
         for group in sorted(members if shown else ())
     ]
-    header = [
-        "Model",
-        "Against",
-        "Axis",
-        "Place",
-        "Arms",
-        *(m.replace("dimension[", "").replace("]", "") for m in metrics),
-    ]
+    names = (metric.replace("dimension[", "").replace("]", "") for metric in metrics)
+    header = ["Model", "Against", "Axis", "Place", "Arms", *names]
     caption = (
         "Perturbations grouped by axis: the change of each group's mean from the unperturbed arm. "
         "* The interval leaves out zero, at a false discovery rate of 5% in a family of its own."

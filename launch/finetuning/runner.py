@@ -8,7 +8,6 @@ from pathlib import Path
 from ...common.errors import UserError
 from ...common.files import locked, refuse_occupied, write_json
 from ...common.progress import note
-from ...common.settings import suggest
 from ...eval.evaluate import evaluate_benchmark
 from ...eval.language_model import LanguageModel
 from ...eval.results import RunKey
@@ -20,7 +19,7 @@ from ...train.loop import Job, train
 from ...train.monitor import Diverged, raise_if_diverged
 from ...train.record import RECORD, Record
 from ...train.world import World, join_world
-from ..evaluation import ScoreFiles, check_tasks
+from ..evaluation import ScoreFiles, check_tasks, choose_runs
 from .bases import export
 from .plan import Plan, plan_finetune
 from .report import write_report
@@ -36,7 +35,8 @@ def finetune(
 
     If a run diverges the others go on, and `Diverged` is raised after the report is written.
     """
-    chosen, tasks, held_out = _choose(settings, arm, seed, model), list[Benchmark](), dict[str, Benchmark]()
+    chosen = choose_runs(settings.runs, arm=arm, seed=seed, model=model)
+    tasks, held_out = list[Benchmark](), dict[str, Benchmark]()
 
     def files(plan: Plan, run: RunKey) -> ScoreFiles:
         record = plan.records(run)[-1]
@@ -66,9 +66,9 @@ def finetune(
             _train(plan, run, world, diverged)
     if not world.leader:
         return None
-    states = {run: plan.state(run) for run in plan.runs}
+    states = {run: plan.state(run) for run in settings.runs}
     scores = {}
-    for run in filter(lambda run: states[run] == "finished", plan.runs):
+    for run in filter(lambda run: states[run] == "finished", settings.runs):
         if (own := files(plan, run)).sets and (run in chosen or not own.lacking):
             load = partial(plan.bases[run.model].language_model, plan.tuned(run), settings.train.device)
             scores[run] = own.complete(load, partial(score, run.label))
@@ -87,28 +87,12 @@ def export_finetuned(
     """Write a finished run (by default, the first) as a Hugging Face folder, with its chat template."""
     folder = Path(folder)
     refuse_occupied(folder)
-    run, plan = _choose(settings, arm, seed, model)[0], plan_finetune(settings)
+    run, plan = choose_runs(settings.runs, arm=arm, seed=seed, model=model)[0], plan_finetune(settings)
     if (state := plan.state(run)) != "finished":
         raise UserError(f"{run.label} is {state} with these settings; run the command without --export first")
     if not plan.has_weights(run):
         raise UserError(f"{plan.tuned(run)}: has no checkpoint of its last step; delete it, and train again")
     export(plan.bases[run.model], plan.tuned(run), folder)
-
-
-def _choose(settings: Finetune, arm: str | None, seed: int | None, model: str | None) -> list[RunKey]:
-    for kind, name, known in (
-        ("arm", arm, settings.arms),
-        ("seed", seed, settings.seeds),
-        ("model", model, settings.bases),
-    ):
-        if name is not None and name not in known:
-            raise UserError(f"unknown {kind} {name!r}; {suggest(str(name), map(str, known))}")
-    return [
-        RunKey(each_model, each_arm, each_seed)
-        for each_model in ([model] if model else settings.bases)
-        for each_arm in ([arm] if arm else settings.arms)
-        for each_seed in (settings.seeds if seed is None else [seed])
-    ]
 
 
 def _train(plan: Plan, run: RunKey, world: World, diverged: set[Path]) -> None:
@@ -152,7 +136,7 @@ def _refuse_foreign(out: Path) -> None:
 
 def _link_runs(plan: Plan) -> None:
     """Point each run's name at its last stage, unless a name leads to work done with other settings."""
-    links = {plan.settings.out / run.label: plan.records(run)[-1] for run in plan.runs}
+    links = {plan.settings.out / run.label: plan.records(run)[-1] for run in plan.settings.runs}
     for name, record in links.items():
         if name.exists() and not name.is_symlink():
             raise _in_the_way(name)

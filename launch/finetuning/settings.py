@@ -10,6 +10,7 @@ from ...code_data.perturb.kinds import KINDS
 from ...common.llm import LLMSettings
 from ...common.settings import Count, LocalPath, Name, Settings, load_settings
 from ...data_mix.sources import Location
+from ...eval.results import RunKey
 from ...eval.settings import EvalSettings, split_group
 from ...train.finetune.settings import Tuning
 from ..study import Seeds, as_list, check_comparisons, check_folders, check_known
@@ -85,6 +86,10 @@ class Finetune(Settings):
     @property
     def bases(self) -> dict[str, BaseSettings]:
         return {"": self.model} if self.model else self.models
+
+    @property
+    def runs(self) -> list[RunKey]:
+        return [RunKey(model, arm, seed) for model in self.bases for arm in self.arms for seed in self.seeds]
 
     @property
     def parts(self) -> list[Part]:
