@@ -6,6 +6,7 @@
     python benchmarks/curate.py CORPUS planted --benchmarks FOLDER
 
 CORPUS holds a record file for each domain, with `text` and `source`.
+The peer needs `pip install datatrove regex`.
 """
 
 import argparse
@@ -122,14 +123,17 @@ def write_copies(corpus: Path, count: int, path: Path) -> int:
 
 
 def peer(corpus: Path) -> None:
-    """datatrove's Gopher filters and MinHash signature alone, with our tokenizer in place of its spaCy."""
+    """datatrove's Gopher filters and MinHash signature alone, splitting words at spaces in place of spaCy."""
     from datatrove.data import Document as Wrapped
     from datatrove.pipeline.dedup import MinhashDedupSignature
     from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
-    from moemix.data_mix.curate.words import SpaceTokenizer
+    from datatrove.utils.word_tokenizers import WordTokenizer
     from xxhash import xxh64_intdigest
 
-    spaces = SpaceTokenizer()
+    class Spaces(WordTokenizer):
+        word_tokenize, sent_tokenize, span_tokenize = staticmethod(str.split), None, None
+
+    spaces = Spaces()
     filters = GopherRepetitionFilter(language=spaces), GopherQualityFilter(language=spaces)
     minhash = MinhashDedupSignature("memory://unused", language=spaces)
     minhash._hash_func = lambda text: xxh64_intdigest(text.encode())  # xxhash 4 takes no strings

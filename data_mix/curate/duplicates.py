@@ -71,8 +71,9 @@ def _count_keys(key_files: Sequence[Path]) -> int:
     return sum(file.stat().st_size for file in key_files) // 16
 
 
-def match_slice(key_files: Sequence[Path], index: int, slices: int, out: Path) -> None:
+def match_slice(key_files: Sequence[Path], match_files: Sequence[Path], index: int) -> None:
     """For one range of keys, store each later document, in order, beside the first and the key's parity."""
+    out, slices = match_files[index], len(match_files)
     low, high = (index << 64) // slices, ((index + 1) << 64) // slices
     heaps = _count_keys(key_files) // slices // HELD_KEYS + 1
 

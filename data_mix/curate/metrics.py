@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from itertools import filterfalse
 
 from ...common.overlap import distinct, ngram_hashes
 from ...common.programs import BLANKS
@@ -19,6 +18,7 @@ _GENERATED = re.compile(
     r"|generated\b.{0,120}\s{0,8}.{0,40}\bdo not (?:edit|modify)|do not (?:edit|modify)\b.{0,120}generated",
     re.MULTILINE | re.IGNORECASE,
 )
+_STOP_WORDS = frozenset(("the", "be", "to", "of", "and", "that", "have", "with"))
 # The grammars do not expand macros or follow #if, so sound files in these languages show errors too.
 _ERROR_WEIGHTS = {"c": 0.1, "cpp": 0.1, "csharp": 0.25}
 
@@ -71,34 +71,40 @@ def distinct_share(document: Document) -> float:
 
 
 def gopher_quality(document: Document) -> float | str:
-    return _reason(0, document)
+    """Gopher's rules for English prose (Rae et al., 2021), under datatrove's names, with none on length."""
+    text = document.text
+    if not (words := text.split()):
+        return 0
+    letterless = [word for word in filterfalse(str.isalpha, words) if not any(map(str.isalpha, word))]
+    symbols = [word for word in letterless if not any(map(str.isalnum, word))]
+    if len(symbols) == len(words):
+        return "gopher_short_doc"
+    length = (len("".join(words)) - len("".join(symbols))) / (len(words) - len(symbols))
+    lines = [line.strip() for line in text.splitlines()]
+    broken = {
+        "below_avg_threshold": length < 3,
+        "above_avg_threshold": length > 10,
+        "too_many_hashes": text.count("#") / len(words) > 0.1,
+        "too_many_ellipsis": (text.count("...") + text.count("…")) / len(words) > 0.1,
+        "too_many_bullets": sum(line.startswith(("•", "-")) for line in lines) / len(lines) > 0.9,
+        "too_many_end_ellipsis": sum(line.endswith(("...", "…")) for line in lines) / len(lines) > 0.3,
+        "below_alpha_threshold": (len(words) - len(letterless)) / len(words) < 0.6,
+        "enough_stop_words": len(_STOP_WORDS.intersection(words)) < 2,
+    }
+    return next((f"gopher_{name}" for name, is_broken in broken.items() if is_broken), 0)
 
 
 def gopher_repetition(document: Document) -> float | str:
-    return _reason(1, document)
-
-
-def _reason(which: int, document: Document) -> float | str:
-    from datatrove.data import Document as Wrapped
-
-    result: Any = (
-        _gopher_filters()[which].filter(Wrapped(document.text, "")) if document.text.strip() else True
-    )
-    return 0 if result is True else "gopher_" + result[1].removeprefix("gopher_")
-
-
-@cache
-def _gopher_filters() -> tuple[Any, Any]:
-    from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
-
-    from .words import SpaceTokenizer
-
-    spaces = SpaceTokenizer()
-    quality = GopherQualityFilter(
-        min_doc_words=1, max_doc_words=None, max_non_alpha_words_ratio=0.6, language=spaces
-    )
-    # The n-gram rules are slow, and `distinct_share` does their work in every script.
-    return quality, GopherRepetitionFilter(top_n_grams=(), dup_n_grams=(), language=spaces)
+    """Its rules on repeated paragraphs and lines. `distinct_share` does the work of those on n-grams."""
+    text = document.text
+    pieces = {"para": re.split(r"\n\n+", text.strip()), "line": re.split(r"\n+", text)}
+    for unit, every in pieces.items() if text.strip() else ():
+        once = set(every)
+        if (len(every) - len(once)) / len(every) > 0.3:
+            return f"gopher_dup_{unit}_frac"
+        if (sum(map(len, every)) - sum(map(len, once))) / len(text) > 0.2:
+            return f"gopher_dup_{unit}_char_frac"
+    return 0
 
 
 METRICS: dict[str, Callable[[Document], float | str]] = {

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +12,11 @@ from ...common.printing import tallied
 from ...common.progress import progress
 from ..executors import ExecutorSettings, run_tasks
 from .documents import DOMAINS
-from .duplicates import count_slices
+from .duplicates import count_slices, match_slice
 from .inputs import find_batches, split_input
 from .rules import Rules
 from .settings import CurateSettings
-from .stages import Matcher, Sorter, Writer, benchmark_index, origin_of
+from .stages import Sorter, Writer, benchmark_index, origin_of
 from .tally import VERSION, Tally
 
 REPORT = "report.json"
@@ -114,10 +115,9 @@ def curate(
 def _deduplicate(sorter: Sorter, folders: list[Path], run: Path, tally: Tally) -> dict[str, Any]:
     """Write the sorted batches without their duplicates under `run`, and add up the report."""
     executor, key_files = sorter.settings.executor, tuple(folder / "keys.npy" for folder in folders)
-    matcher = Matcher(key_files, count_slices(key_files), run)
-    match_files = tuple(map(matcher.file, range(matcher.slices)))
+    match_files = tuple(run / f"matches-{index}.npy" for index in range(count_slices(key_files)))
     slices = [index for index, file in enumerate(match_files) if not file.exists()]
-    _run("Matching", "slices", matcher, slices, executor, run)
+    _run("Matching", "slices", partial(match_slice, key_files, match_files), slices, executor, run)
     writer = Writer(match_files, sorter.domains, run)
     tasks = [task for task in enumerate(folders) if not writer.tally_file(task[0]).exists()]
     _run("Writing", "parts", writer, tasks, executor, run)

@@ -1,4 +1,4 @@
-"""The three tasks of a curation. Each leaves files whose existence says that it is done."""
+"""Sorting and writing a batch. Each leaves files whose existence says that it is done."""
 
 import json
 from array import array
@@ -146,21 +146,6 @@ def _fields(document: Document) -> dict[str, Any]:
     if document.language and (document.program or not document.label):
         fields["language"] = document.language
     return fields
-
-
-@dataclass(frozen=True)
-class Matcher:
-    """Finds the duplicates in one slice of all the batches' keys."""
-
-    key_files: tuple[Path, ...]
-    slices: int
-    work: Path
-
-    def file(self, index: int) -> Path:
-        return self.work / f"matches-{index}.npy"
-
-    def __call__(self, index: int) -> None:
-        duplicates.match_slice(self.key_files, index, self.slices, self.file(index))
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,9 @@ def topic(text: str) -> str | None:
 def scores(text: str) -> tuple[float, float]:
     """The evidence for programming and for mathematics, where 1 is enough."""
     fences = len(_FENCES.findall(text)) if "```" in text or "~~~" in text or ">" in text else 0
-    text = _URL.sub("", sample(text))
+    text = sample(text)
+    if "://" in text or "www." in text:
+        text = _URL.sub("", text)
     words = set(text.lower().encode().translate(_PUNCTUATION).decode().split())
     formulas = sum(len(pattern.findall(text)) for pattern in _FORMULAS)
     sums = sum(

@@ -35,7 +35,7 @@ def curate(
     from ...common.errors import require
     from ...common.syntax import require_parsers
 
-    require("curate", "datatrove", "lxml", "pathspec", "pycld2", "regex")
+    require("curate", "lxml", "pathspec", "pycld2")
     require_parsers("curate")
 
     from ...common.progress import note

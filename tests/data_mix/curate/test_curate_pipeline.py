@@ -233,19 +233,6 @@ def test_minhash_matches_as_often_as_the_formula_says(shared, low, high):
     assert low <= matches / 150 <= high
 
 
-def test_the_signature_picks_the_shingles_that_datatroves_does():
-    from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
-    from moemix.data_mix.curate.words import SpaceTokenizer
-
-    config = MinhashConfig(num_buckets=duplicates.BANDS, hashes_per_bucket=duplicates.ROWS)
-    peer = MinhashDedupSignature("memory://unused", config, SpaceTokenizer())
-    shingles = np.random.default_rng(0).integers(2**64, size=3000, dtype=np.uint64)
-    pair = shingles[:2500], shingles[500:]
-    theirs = np.equal(*(np.array(peer.get_signature(some[:, None]), np.uint64).ravel() for some in pair))
-    assert 50 < theirs.sum() < 100
-    assert np.equal(*map(duplicates.signature, pair)).tolist() == theirs.tolist()
-
-
 def test_the_number_of_slices_has_a_limit(tmp_path, monkeypatch):
     duplicates.save_keys(tmp_path / "keys.npy", np.arange(999, dtype=np.uint64), np.ones(999, int))
     monkeypatch.setattr(duplicates, "HELD_KEYS", 100)
@@ -255,7 +242,7 @@ def test_the_number_of_slices_has_a_limit(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json"])
 def test_damaged_work_is_refused_and_runs_no_code(corpus, tmp_path, name):
     with (
-        patch.object(stages.Matcher, "__call__", side_effect=KeyboardInterrupt),
+        patch.object(pipeline, "match_slice", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         curate(corpus, tmp_path / "out", ONE)
@@ -313,8 +300,8 @@ def test_sorted_slices_find_what_a_set_finds(tmp_path_factory, batches, slices, 
         keys = np.array([key for row in batch for key in row], np.uint64)
         duplicates.save_keys(file, keys, np.array([len(row) for row in batch], int))
     with patch.object(duplicates, "HELD_KEYS", held):
-        for index, file in enumerate(match_files):
-            duplicates.match_slice(key_files, index, slices, file)
+        for index in range(slices):
+            duplicates.match_slice(key_files, match_files, index)
     seen = set()
     for number, batch in enumerate(batches):
         expected = {}
