@@ -5,9 +5,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -64,40 +63,29 @@ def run_on_cluster(
     }  # fmt: skip
     launch, cancel = _slurm(common, settings, logs.name) if settings.kind == "slurm" else _ray(common)
     note(f"Running {len(tasks)} tasks on {ranks} {settings.kind.title()} workers; logs are in {logs}")
-    ended = _in_background(launch)
     finished: set[int] = set()
-    try:
-        while True:
-            over = wait([ended], timeout=1).done
-            done = {int(line) for file in logs.glob("*.done") for line in file.read_text().split("\n")[:-1]}
-            yield from sorted(done - finished)
-            finished |= done
-            if (logs / "error").exists():
-                raise UserError((logs / "error").read_text(encoding="utf-8"))
-            if over:
-                break
-    finally:
-        if not ended.done():
-            cancel()
+    failures: list[BaseException] = []
+    with ThreadPool(1) as thread:  # unlike an executor's, it does not hold up Ctrl-C
+        job, over = thread.apply_async(launch, error_callback=failures.append), False
+        try:
+            while not over:
+                job.wait(1)
+                over = job.ready()
+                done = {
+                    int(line) for file in logs.glob("*.done") for line in file.read_text().split("\n")[:-1]
+                }
+                yield from sorted(done - finished)
+                finished |= done
+                if (logs / "error").exists():
+                    raise UserError((logs / "error").read_text(encoding="utf-8"))
+        finally:
+            if not job.ready():
+                cancel()
     if left := len(tasks) - len(finished):
-        cause = f" ({ended.exception()})" if ended.exception() else ""
+        cause = f" ({failures[0]})" if failures else ""
         raise UserError(
             f"{left} of {len(tasks)} tasks did not finish{cause}; see {logs}, and run again to go on"
         )
-
-
-def _in_background(call: Callable[[], Any]) -> Future[Any]:
-    """Unlike a thread pool's, this thread does not hold up Ctrl-C."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _slurm(common: dict[str, Any], settings: ExecutorSettings, name: str) -> tuple[Callable[[], Any], ...]:

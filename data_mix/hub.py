@@ -40,7 +40,7 @@ class HubPart:
         return digest([self.name, self.subset, self.split, self.commit, self.index])
 
     def records(self) -> Iterator[Record]:
-        with _naming(self.name):
+        with hub_errors(f"Hub dataset {self.name}"):
             dataset = _stream(self.name, self.subset, self.split, self.commit)
             for row, fields in enumerate(dataset.shard(dataset.num_shards, self.index), 1):
                 yield Record(fields, f"{self.name}, file {self.index + 1}:row {row}")
@@ -55,7 +55,7 @@ def hub_parts(source: Source, folder: Path) -> list[HubPart]:
     name, split = source.source, source.split or "train"
     if not (pin := pinned(source, folder)):
         commit = _commit(name, source.revision)
-        with _naming(name):
+        with hub_errors(f"Hub dataset {name}"):
             pin = Pin(
                 dataset=name, commit=commit, files=_stream(name, source.subset, split, commit).num_shards
             )
@@ -71,13 +71,8 @@ def _commit(name: str, revision: str | None) -> str:
     """Asked once, with no retries, so that a misspelt path fails at once."""
     from huggingface_hub import HfApi
 
-    try:
+    with hub_errors(f"{name}: no such file or folder, and the Hub gave no such dataset"):
         return str(HfApi().dataset_info(name, revision=revision, timeout=TIMEOUT, expand=["sha"]).sha)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"{name}: no such file or folder, and the Hub gave no such dataset: {cause}"
-        ) from None
 
 
 @lru_cache(4)
@@ -95,8 +90,8 @@ def _stream(name: str, subset: str | None, split: str, commit: str) -> Any:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def hub_errors(subject: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # datasets passes on the errors of every reader and transport under it
-        raise UserError(f"Hub dataset {name}: {' '.join(str(error).split())[:500]}") from error
+    except Exception as error:  # those of every reader and transport are passed on
+        raise UserError(f"{subject}: {' '.join(str(error).split())[:500]}") from error

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 
 from ..common.errors import UserError
 from ..common.files import digest
-from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, layout, suffix
+from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, suffix
 from ..common.parts import PART_BYTES, Part, split_files, stamp
 from ..common.records import ABOUT, Record, find_files
 from .hub import HubPart, hub_parts, pinned
@@ -51,8 +51,7 @@ def content_file(part: Part, folder: Path) -> Path:
 def hash_content(part: Part, folder: Path) -> str:
     if not (stored := content_file(part, folder)).exists():
         hashes = []
-        for path in part.files:
-            layout(path)  # refuses a pipe, which would never end
+        for path in filter(Path.is_file, part.files):  # a pipe would never end, and its reader refuses it
             with path.open("rb") as file:
                 hashes.append(hashlib.file_digest(file, xxh3_128).hexdigest())
         part.check_unchanged()

@@ -24,7 +24,7 @@ ENTRY = np.dtype([
     ("hash", "<u8"),  # of its tokens
 ])  # fmt: skip
 CHUNK = 2**20
-MAPPED_SHARDS = 512  # each holds one of the 1,024 file descriptors that a process usually has
+MAPPED_SHARDS = 256  # each holds one of the 1,024 file descriptors that a process usually has
 CHECKED_DOCUMENTS = 16
 
 Shard = tuple[Path, str]  # a .bin file, and the type of its tokens
@@ -81,6 +81,7 @@ class Pool:
                 raise damaged(self.folder / "entries.bin", made_with)
             if xxh3_64_intdigest(self.document(index)[:-1].astype("<u4").data) != expected:
                 raise self._damaged(shard)
+        self.__dict__ = self.__getstate__()  # a pool that is not read holds no file open
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -25,7 +25,8 @@ def mapped(path: Path, dtype: np.typing.DTypeLike) -> np.ndarray:
     """A whole file as a read-only array, which opens and slices much faster than np.memmap."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+        # A mapping holds a file descriptor, which a study of hundreds of small pools would run out of.
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size > 2**16 else file.read()
     return np.frombuffer(content, dtype, size // np.dtype(dtype).itemsize)
 
 

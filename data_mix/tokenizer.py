@@ -19,6 +19,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from ..common.errors import UserError
 from ..common.files import check_size, damaged
 from ..common.settings import Count, Settings
+from .hub import hub_errors
 from .sources import locate
 from .stored import Stored
 
@@ -104,17 +105,12 @@ def download_tokenizer(name: str) -> list[Path]:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
-    try:
+    with hub_errors(f"tokenizer {name}: no such file, and the Hub gave no tokenizer.json"):
         if not isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
             get_hf_file_metadata(hf_hub_url(name, "tokenizer.json"))  # a download would retry for 30 s
         files = [Path(hf_hub_download(name, "tokenizer.json"))]
         with suppress(EntryNotFoundError):
             files.append(Path(hf_hub_download(name, "tokenizer_config.json")))
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"tokenizer {name}: no such file, and the Hub gave no tokenizer.json: {cause}"
-        ) from None
     return files
 
 

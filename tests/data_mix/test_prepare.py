@@ -299,6 +299,14 @@ def test_processes_may_prepare_at_once(bench):
     assert "".join(notes).count("Training a tokenizer") == 1
 
 
+def test_open_pools_hold_no_files_open(bench):
+    domains = {f"d{n}": bench.write(f"{n}.jsonl", bench.documents(f"d{n}", 2500, 1)) for n in range(8)}
+    bench.prepare(domains)
+    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    corpora = [bench.prepare(domains) for _ in range(3)]
+    assert len(os.listdir("/dev/fd")) <= before + 1 < before + len(corpora[0].pools)  # noqa: PTH208
+
+
 def test_max_tokens_reads_few_files_and_not_the_first_ones(bench, small_parts):
     for number in range(30):
         bench.write(f"many/{number:02}.jsonl", bench.documents(f"{number:02}", 15))
