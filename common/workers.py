@@ -7,7 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import chain, islice
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,9 +39,15 @@ def follow(parent: int, ending: int = signal.SIGKILL) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _start(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the pool
-    follow(parent)
+@contextmanager
+def _deaf_children() -> Iterator[None]:
+    """Processes started here never get Ctrl-C, even as they import. Their parent does, and ends them."""
+    resource_tracker.ensure_running()  # as it starts, it unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def batched(items: Iterable[Item], size: int, size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -68,11 +76,12 @@ def map_ordered(
         return
     import loky
 
-    pool = loky.ProcessPoolExecutor(len(first), initializer=_start, initargs=(os.getpid(),), env=ONE_THREAD)
+    pool = loky.ProcessPoolExecutor(len(first), initializer=follow, initargs=(os.getpid(),), env=ONE_THREAD)
     waiting: deque[Future[Result]] = deque()
     try:
         for item in chain(first, items):
-            waiting.append(pool.submit(work, item))
+            with _deaf_children():  # a submission starts the workers that are missing
+                waiting.append(pool.submit(work, item))
             if len(waiting) > 4 * workers:
                 yield waiting.popleft().result()
         while waiting:

@@ -31,4 +31,10 @@ def test_only_missing_parts_are_written(tmp_path):
 
 
 def test_ctrl_c_is_left_to_the_parent():
-    assert list(map_ordered(signal.getsignal, [signal.SIGINT] * 2, 2)) == [signal.SIG_IGN] * 2
+    """A mask is inherited, so it holds from a worker's first instruction."""
+
+    def blocked(_):
+        return signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    assert list(map_ordered(blocked, range(9), 2)) == [True] * 9
+    assert not blocked(None)
