@@ -66,9 +66,10 @@ def _count(value: Any) -> Any:
         return value
     number = r"(?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:e\+?\d\d?)?"
     match = re.fullmatch(rf"({number}) ?([kmbt]?)", value.strip().lower())
-    if not match:
+    count = match and Decimal(match[1].replace(",", "")) * 1000 ** ["", "k", "m", "b", "t"].index(match[2])
+    if count is None or count != int(count):
         raise ValueError(f"{value!r} is not a count, such as 5000, 2M or 1.5B")
-    return Decimal(match[1].replace(",", "")) * 1000 ** ["", "k", "m", "b", "t"].index(match[2])
+    return int(count)
 
 
 def _name(name: str) -> str:

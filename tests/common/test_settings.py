@@ -33,7 +33,7 @@ def test_counts_as_people_type_them(load, typed):
 
 @pytest.mark.parametrize("typed", ["1,5M", "1.5", "-3", "0", "2Mi", "1e99", "true"])
 def test_what_is_no_count_is_refused(load, typed):
-    with pytest.raises(UserError, match=r"s\.yaml:1: tokens"):
+    with pytest.raises(UserError, match=rf"s\.yaml:1: tokens: .*'{typed}'(?!\))"):
         load(f"tokens: {typed}")
 
 
