@@ -134,7 +134,7 @@ class ShardedEngine:
                 slices.read(name, values)
             for name, shard in self.shards.items():
                 for kind, values in shard.state().items():
-                    slices.read(f"{kind}/{name}", values, shard.span.start)
+                    slices.read(f"{kind}/{name}", values, shard.span.start, shard.size)
                 shard.updates.fill_(checkpoint.step)
                 shard.share()
 

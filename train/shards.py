@@ -24,7 +24,7 @@ class Shard:
     """
 
     def __init__(self, parameter: nn.Parameter, world: World, refresh: Callable[[], None] | None) -> None:
-        count = parameter.numel()
+        self.size = count = parameter.numel()
         width = math.ceil(count / (world.size * ALIGN)) * ALIGN
         own = slice(world.rank * width, (world.rank + 1) * width)
         self.world, self.refresh = world, refresh

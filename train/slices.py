@@ -35,19 +35,17 @@ class Slices:
     def foreign(self, cause: str) -> UserError:
         return UserError(f"{self.folder}: {cause:.200}, so it is not a checkpoint of this run's model")
 
-    def read(self, name: str, into: Tensor, start: int | None = None) -> None:
-        """Fill `into` with the whole tensor, or with its values from `start` on."""
-        flat, offset = into.detach().view(-1), -(start or 0)
+    def read(self, name: str, into: Tensor, start: int = 0, size: int | None = None) -> None:
+        """Fill `into` with the whole tensor or, given that one's `size`, with its values from `start` on."""
+        flat, offset = into.detach().view(-1), -start
         for part in self.parts.get(name, ()):
             (count,) = part.get_shape()
             first, last = max(offset, 0), min(offset + count, len(flat))
             if first < last:
                 flat[first:last] = part[first - offset : last - offset]
             offset += count
-        if len(flat) and offset < len(flat):
-            raise self.foreign(f"lacks values of {name}")
-        if start is None and offset > len(flat):
-            raise self.foreign(f"has too many values of {name}")
+        if extra := start + offset - (size or len(flat)):
+            raise self.foreign(f"{'has too many' if extra > 0 else 'lacks'} values of {name}")
 
 
 @contextmanager

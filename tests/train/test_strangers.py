@@ -8,7 +8,10 @@ import pytest
 import torch
 from moemix.common.errors import UserError
 from moemix.common.files import digest
+from moemix.launch.training import make_engine
+from moemix.train.checkpoints import Checkpoint
 from moemix.train.weights import load_model
+from moemix.train.world import ALONE
 from safetensors.torch import load_file, save
 
 LAST, RANK = "checkpoints/step-00000012", "rank-00000.safetensors"
@@ -52,6 +55,7 @@ def test_a_manifest_names_only_its_own_files_and_step(run):
 def test_tensors_of_another_kind_or_size_are_refused(run):
     tensors = {name: tensor.clone() for name, tensor in load_file(run.folder / LAST / RANK).items()}
     norm = tensors["model/norm"]
+    engine = make_engine(run.study, run.run, load_model(run.folder).vocab_size, ALONE)
     for other, message in (
         (norm.int(), "holds model/norm as I32"),
         (norm.view(2, -1), r"holds model/norm as F32 \[2, 16\]"),
@@ -61,6 +65,8 @@ def test_tensors_of_another_kind_or_size_are_refused(run):
         replace_tensors(run, save(tensors | {"model/norm": other}))
         with pytest.raises(UserError, match=message):
             load_model(run.folder)
+        with pytest.raises(UserError, match=message):
+            engine.load(Checkpoint.open(run.folder / LAST))
 
 
 def test_a_pickle_is_never_opened(run, tmp_path):
