@@ -113,7 +113,7 @@ class Ops:
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """a @ b in fp32."""
-        return a.float() @ b.float()
+        return a.float() @ b.float() if torch.is_grad_enabled() else matmul(a.float(), b.float())
 
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
         """total += a @ b, where total is fp32."""
