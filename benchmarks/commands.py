@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from string import ascii_lowercase as LETTERS
 
 from curate import copies
 from moemix.common.files import remove
@@ -45,12 +46,12 @@ COMMANDS = [
     ("report many.yaml", ""),
     ("grade gsm8k gsm8k.jsonl --out graded.jsonl", "graded.jsonl"),
     ("grade math math.jsonl --out graded.jsonl", "graded.jsonl"),
-    ("scaffold train --positive corpus/code.* --negative corpus/w* --out classifier", "classifier"),
+    ("scaffold train --positive positive.jsonl --negative negative.jsonl --out classifier", "classifier"),
     ("scaffold score classifier corpus --out scored.jsonl", "scored.jsonl"),
-    ("scaffold audit classifier corpus/math.* --out audit.html", "audit.html"),
-    ("perturb rename-variables corpus/code.* --out renamed.jsonl", "renamed.jsonl"),
+    ("scaffold audit classifier corpus/math.* --top 0.2 --out audit.html", "audit.html"),
+    ("perturb rename-variables code.jsonl --out renamed.jsonl", "renamed.jsonl"),
     ("perturb rename-variables alpaca.jsonl --out renamed.jsonl", "renamed.jsonl"),
-    ("perturb swap-comments-global corpus/code.* --out swapped.jsonl", "swapped.jsonl"),
+    ("perturb swap-comments-global code.jsonl --out swapped.jsonl", "swapped.jsonl"),
     ("instructions --code alpaca.jsonl --prose dolly.jsonl --out sets --server {url} --model m", "sets"),
     ("codeio verify functions.jsonl --out verified.jsonl", "verified.jsonl"),
     ("codeio build functions.jsonl --out codeio", "codeio"),
@@ -99,6 +100,10 @@ def write_inputs(data: Path, folder: Path, times: int) -> None:
     def numbered(text: str, copy: int) -> str:
         return f"({copy}) {text}"
 
+    def enciphered(text: str, copy: int) -> str:
+        """No near duplicate of another copy, and of the same structure."""
+        return text.translate(str.maketrans(LETTERS, LETTERS[copy:] + LETTERS[:copy]))
+
     def responses(source: str, field: str) -> Iterator[dict[str, str]]:
         """Half are right. Every copy pairs the other half differently."""
         golds = [record.fields[field] for record in read_records(data / source)]
@@ -108,9 +113,10 @@ def write_inputs(data: Path, folder: Path, times: int) -> None:
 
     write_records(folder / "raw.jsonl.zst", copies(data / "corpus", times))
     for domain in DOMAINS:
-        # Code must still parse.
-        mark = (lambda text, copy: text + "\n" + ";" * copy) if domain == "code" else numbered
-        multiply(f"corpus/{domain}.jsonl.zst", f"corpus/{domain}.jsonl.zst", "text", mark)
+        multiply(name := f"corpus/{domain}.jsonl.zst", name, "text", numbered)
+    multiply("corpus/code.jsonl.zst", "code.jsonl", "text", lambda text, copy: text + "\n" * copy)
+    for name, source in {"positive.jsonl": "corpus/code.jsonl.zst", "negative.jsonl": "corpus/w*"}.items():
+        multiply(source, name, "text", enciphered)
     multiply("benchmarks/gsm8k_test.jsonl.zst", "tasks/gsm8k_test.jsonl", "question", numbered)
     multiply("benchmarks/piqa.jsonl.zst", "tasks/piqa.jsonl", "goal", numbered)
     multiply("instructions/code_alpaca.jsonl.gz", "alpaca.jsonl", "instruction", numbered)
