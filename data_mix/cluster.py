@@ -79,7 +79,7 @@ def run_on_cluster(
                 if (logs / "error").exists():
                     raise UserError((logs / "error").read_text(encoding="utf-8"))
         finally:
-            if not job.ready():
+            if not over:  # Ctrl-C ends `sbatch --wait` too, but not its job
                 cancel()
     if left := len(tasks) - len(finished):
         cause = f" ({failures[0]})" if failures else ""

@@ -21,7 +21,7 @@ from .documents import Document
 
 SHINGLE, BANDS, ROWS = 5, 9, 13  # a pair matches with chance 1 - (1 - J^13)^9: 1% at J = 0.6, 93% at 0.9
 MIN_SHINGLES = 20  # shorter texts may differ in their symbols alone
-HELD_KEYS = 2**22  # that are sorted at once, in about 250 MB
+HELD_KEYS = 2**21  # that are sorted at once, in about 250 MB
 MAX_SLICES = 64  # each opens every batch's keys, so more would grow as the square of the corpus
 BLOCK = 1024  # shingles hashed at once, to stay in the processor's cache
 ROW_BITS = 32  # a document's number is its batch, then its row
