@@ -73,16 +73,16 @@ class Scores:
             values[self.accuracy_metric] = float(self.correct[chosen].mean())
         return values
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         plain = {
             key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in values.items()
         }
-        write_json(path, plain, VERSION)
+        write_json(Path(path), plain, VERSION)
 
     @classmethod
-    def load(cls, path: Path) -> "Scores":
-        stored = read_json(path, VERSION)
+    def load(cls, path: str | Path) -> "Scores":
+        stored = read_json(Path(path), VERSION)
         with suppress(TypeError, ValueError):  # as from columns of unequal length
             scores = cls(**{item.name: stored[item.name] for item in fields(cls)})
             columns = (scores.bits, scores.bytes, scores.correct, scores.chance, [0] * len(scores.groups))

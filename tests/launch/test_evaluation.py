@@ -84,7 +84,7 @@ def test_eval_follows_training_and_agrees_with_the_export(trained, tmp_path):
     for _ in ("made", "made again"):
         moemix("eval", tmp_path / "hf", "--task", f"math={tmp_path}/math.jsonl", "--out", tmp_path / "scores")
         [path] = tmp_path.glob("scores/task-math-*.json")
-        assert Scores.load(path).metrics() == {"math/bpb": pytest.approx(task[""], rel=1e-4)}
+        assert Scores.load(str(path)).metrics() == {"math/bpb": pytest.approx(task[""], rel=1e-4)}
         path.write_text("{")
 
     with pytest.raises(UserError, match="other settings"):
