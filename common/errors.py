@@ -37,6 +37,8 @@ def reported_errors() -> Iterator[None]:
     except (UserError, OSError, Stopped) as error:
         print(f"moemix: {describe(error)}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, Stopped) else 2)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except RuntimeError as error:  # which is how Path.resolve, before Python 3.13, reports a loop of links
         if getattr(error.__context__, "errno", None) != errno.ELOOP:
             raise

@@ -1,11 +1,7 @@
-"""The `moemix` command."""
-
-import io
-import sys
+"""The commands of `moemix`."""
 
 import typer
 
-from ..common.errors import reported_errors
 from .commands import codeio, curate, data, evaluation, finetune, megatron, perturb, report, scaffold, study
 
 app = typer.Typer(
@@ -18,10 +14,3 @@ app = typer.Typer(
 )
 for group in (study, data, evaluation, report, curate, scaffold, perturb, codeio, finetune, megatron):
     app.add_typer(group.app)
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a ρ that the locale lacks
-    with reported_errors():
-        app(prog_name="moemix")

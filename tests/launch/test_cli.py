@@ -17,3 +17,9 @@ def test_a_loop_of_links_is_a_users_error(small_study, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     done = moemix("plan", small_study, "domains.code.source=loop")
     assert done.returncode == 2 and "loop" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_ctrl_c_during_the_imports_ends_quietly(tmp_path):
+    (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    done = moemix("--help", PYTHONPATH=str(tmp_path))
+    assert (done.returncode, done.stderr) == (130, "")
