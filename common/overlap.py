@@ -12,7 +12,6 @@ _BREAK, _LETTER, _WORD = 0, 1, 2
 # Scripts that put no spaces between words: Thai and Lao, Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = ((0xE00, 0x10A0), (0x1780, 0x1800), (0x3040, 0xA000), (0xF900, 0xFB00))
 _TABLE = 0x20000  # what lies beyond is nearly all Han
-_FILTER_SHIFT = np.uint64(40)
 
 
 @cache
@@ -83,32 +82,36 @@ class BenchmarkIndex:
         self.n, self.min_share = n, min_share
         self.items = {name: len(texts) for name, texts in benchmarks.items()}
         self.too_short = dict.fromkeys(benchmarks, 0)
-        self._names: list[tuple[str, int]] = []
-        grams = []
-        for name, texts in benchmarks.items():
-            for number, text in enumerate(texts):
-                grams.append(distinct(ngram_hashes(word_hashes(text), n)))
-                self._names.append((name, number))
-                self.too_short[name] += not len(grams[-1])
-        self._sizes = np.array([len(item) for item in grams], np.int64)
-        hashes = np.concatenate([np.empty(0, np.uint64), *grams])
-        order = np.argsort(hashes, kind="stable")
-        self._hashes = hashes[order]
-        self._owners = np.repeat(np.arange(len(grams), dtype=np.int32), self._sizes)[order]
+        self._names = [(name, number) for name, texts in benchmarks.items() for number in range(len(texts))]
+        self._sizes = np.zeros(len(self._names), np.int64)
+        # An entry is an n-gram's hash with its item's number in the lowest bits, so it sorts in place.
+        self._item_bits = np.uint64(2 ** len(self._names).bit_length() - 1)
+        entries = bytearray()
+        for item, (name, number) in enumerate(self._names):
+            grams = distinct(ngram_hashes(word_hashes(benchmarks[name][number]), n) & ~self._item_bits)
+            entries += (grams | np.uint64(item)).tobytes()
+            self._sizes[item] = len(grams)
+            self.too_short[name] += not len(grams)
+        self._entries = np.frombuffer(entries, np.uint64)
+        self._entries.sort()
         # Most n-grams stop at this table, and never reach the binary search.
-        self._present = np.zeros(1 << (64 - int(_FILTER_SHIFT)), bool)
-        self._present[hashes >> _FILTER_SHIFT] = True
+        bits = max(24, len(self._entries).bit_length() + 3)
+        self._present, self._shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+        for start in range(0, len(self._entries), 2**20):
+            self._present[self._entries[start : start + 2**20] >> self._shift] = True
 
     def find(self, text: str) -> list[tuple[str, int]]:
         """(benchmark, the item's index) for each item in the text."""
         return self.find_words(word_hashes(text))
 
     def find_words(self, words: np.ndarray) -> list[tuple[str, int]]:
-        grams = ngram_hashes(words, self.n)
-        grams = distinct(grams[self._present[grams >> _FILTER_SHIFT]])
-        starts, ends = self._hashes.searchsorted(grams), self._hashes.searchsorted(grams, "right")
-        hits = [self._owners[start:end] for start, end in zip(starts, ends, strict=True) if end > start]
+        grams = ngram_hashes(words, self.n) & ~self._item_bits
+        grams = distinct(grams[self._present[grams >> self._shift]])
+        starts = self._entries.searchsorted(grams)
+        ends = self._entries.searchsorted(grams | self._item_bits, "right")
+        found = ends > starts
+        hits = [self._entries[start:end] for start, end in zip(starts[found], ends[found], strict=True)]
         if not hits:
             return []
-        items, shared = np.unique(np.concatenate(hits), return_counts=True)
+        items, shared = np.unique(np.concatenate(hits) & self._item_bits, return_counts=True)
         return [self._names[item] for item in items[shared >= self.min_share * self._sizes[items]]]
