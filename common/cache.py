@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import shutil
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,19 @@ VERSION = 1
 def work_folder(out: Path) -> Iterator[Path]:
     """A hidden folder beside `out`, with one writer. It outlasts only a stopped job that finished a piece."""
     folder = out.absolute().with_name(f".{out.absolute().name}.work")
-    with locked(folder):
+    with ExitStack() as after, locked(folder):
         try:
             yield folder
-        except BaseException as error:
-            if not any(folder.glob("[!.]*")):
-                remove(folder)
-            if isinstance(error, OSError) and error.errno in NO_ROOM:  # name what the user knows
+            for piece in folder.glob("[!.]*"):
+                remove(piece)
+        except OSError as error:
+            if error.errno in NO_ROOM:  # name what the user knows
                 error.filename = out if folder.name in str(error.filename or folder) else error.filename
             raise
-        remove(folder)
+        finally:
+            if not any(folder.glob("[!.]*")):
+                # Once the lock is closed: a network file system keeps an open file, and so its folder.
+                after.callback(shutil.rmtree, folder, ignore_errors=True)
 
 
 class Cache(AbstractContextManager["Cache"]):

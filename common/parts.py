@@ -85,7 +85,7 @@ class Part:
     def check_unchanged(self) -> None:
         """Call this after reading the files, and before storing what was made of them."""
         for path, before in zip(self.files, self.stamps, strict=True):
-            if stamp(path) != before:
+            if stamp(path)._replace(inode=before.inode) != before:  # nodes may number inodes differently
                 raise UserError(f"{path}: changed while it was being read; run again")
 
 
