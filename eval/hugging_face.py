@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..common.chat import TEMPLATE
 from ..common.errors import UserError, require
+from ..common.parts import Stamp, stamp
 from .attention import Branches, KeysValues
 from .language_model import LanguageModel
 
 ATTENTION = "moemix"
 PROBE = "The sum of 17 and 25 is 42, and half of that is 21."
-DECIDING = re.compile(r"\.safetensors$|config|tokenizer|vocab|merges|template")  # of a model's files
+DECIDING = re.compile(r"safetensors|config|token|vocab|merges|template|\.model$")  # of a model's files
 
 
 def load_hf_model(name: str | Path, device: torch.device | None = None) -> LanguageModel:
@@ -61,7 +62,23 @@ def hf_files(name: str | Path) -> list[Path]:
     """The files that decide a model that has been loaded."""
     from transformers.utils import cached_file
 
-    folder = Path(str(cached_file(name, "config.json", local_files_only=True))).parent
+    return _deciding(Path(str(cached_file(name, "config.json", local_files_only=True))).parent)
+
+
+def refuse_changed(name: str | Path, before: list[Stamp]) -> list[Stamp]:
+    """A loaded model's stamps, which must equal any from `before`: a trainer may be saving over it."""
+    stamps = list(map(stamp, hf_files(name)))
+    if before and stamps != before:
+        raise UserError(f"{name}: changed while it was in use; run again")
+    return stamps
+
+
+def folder_stamps(name: str | Path) -> list[Stamp]:
+    """A model's stamps before it is loaded. One from the Hub has none."""
+    return list(map(stamp, _deciding(Path(name)))) if Path(name).is_dir() else []
+
+
+def _deciding(folder: Path) -> list[Path]:
     return [file for file in sorted(folder.iterdir()) if DECIDING.search(file.name) and file.is_file()]
 
 

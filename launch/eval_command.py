@@ -6,7 +6,6 @@ from typing import Any
 
 from ..common.errors import UserError
 from ..common.files import refuse_overwrite, write_text
-from ..common.parts import stamp
 from ..common.printing import result_console
 from ..common.progress import note
 from ..common.settings import from_options
@@ -59,11 +58,11 @@ def eval_hf(name: str, settings: EvalSettings, out: Path | None) -> None:
     table = out and _table_file(out, settings)
 
     from ..eval.evaluate import evaluate_benchmark
-    from ..eval.hugging_face import hf_files, load_hf_model
+    from ..eval.hugging_face import folder_stamps, load_hf_model, refuse_changed
 
-    model = load_hf_model(name)
+    before, model = folder_stamps(name), load_hf_model(name)
     if out:
-        files = ScoreFiles(out, list(map(stamp, hf_files(name))), benchmarks, {})
+        files = ScoreFiles(out, refuse_changed(name, before), benchmarks, {})
         sets = files.complete(lambda: model, evaluate_benchmark)
     else:
         sets = [evaluate_benchmark(model, benchmark) for benchmark in benchmarks]

@@ -11,8 +11,9 @@ from ...common.arrays import safetensors_errors
 from ...common.chat import TEMPLATE
 from ...common.errors import UserError
 from ...common.files import atomic, open_to_readers, write_text
+from ...common.parts import Stamp
 from ...data_mix.tokenizer import encoder_for
-from ...eval.hugging_face import ATTENTION, from_hf, hf_files, read_hf
+from ...eval.hugging_face import ATTENTION, folder_stamps, from_hf, hf_files, read_hf, refuse_changed
 from ...eval.language_model import LanguageModel, from_network
 from ...model.config import ModelConfig
 from ...model.export import export_hf
@@ -74,9 +75,11 @@ class HuggingFaceBase:
     identity: dict[str, Any]
     vocabulary: Vocabulary
     context: int
+    stamps: list[Stamp]
 
     @classmethod
     def open(cls, name: str, data_folder: Path) -> "HuggingFaceBase":
+        before = folder_stamps(name)
         network, tokenizer = read_hf(name, torch.float32)
         model = from_hf(network, tokenizer)  # refuses a model that could mix samples outside attention
         if network.get_output_embeddings().bias is not None or tokenizer.eos_token_id is None:
@@ -85,10 +88,11 @@ class HuggingFaceBase:
         file = data_folder / f"tokenizer-{fingerprint}.json"
         write_text(file, tokenizer.backend_tokenizer.to_str())
         vocabulary = Vocabulary(file, model.start, tokenizer.eos_token_id)
-        return cls(name, {"base": fingerprint}, vocabulary, model.context)
+        return cls(name, {"base": fingerprint}, vocabulary, model.context, refuse_changed(name, before))
 
     def _read(self, tuned: Path | None) -> tuple[Any, Any]:
         network, tokenizer = read_hf(self.name, torch.float32)
+        refuse_changed(self.name, self.stamps)
         if tuned:
             read_weights(network, tuned)
         return network, tokenizer

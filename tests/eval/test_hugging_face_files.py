@@ -7,6 +7,9 @@ import pytest
 import torch
 from moemix.common.errors import UserError
 from moemix.eval.hugging_face import from_hf, hf_files, load_hf_model
+from moemix.eval.settings import EvalSettings
+from moemix.launch.eval_command import eval_hf
+from moemix.launch.finetuning.bases import HuggingFaceBase
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -76,12 +79,35 @@ def test_loading_asks_the_hub_for_no_kernel_and_no_conversion(folder, monkeypatc
 
 
 def test_every_file_that_changes_a_score_is_part_of_the_model(folder):
-    for name in ("chat_template.jinja", "merges.txt", "README.md", "scores.csv"):
+    deciding = {"chat_template.jinja", "merges.txt", "special_tokens_map.json", "spiece.model"}
+    for name in (*deciding, "README.md", "scores.csv"):
         (folder / name).touch()
     (folder / "configs").mkdir()
     names = {file.name for file in hf_files(folder)}
-    assert {"chat_template.jinja", "merges.txt", "model.safetensors", "tokenizer.json"} <= names
+    assert {*deciding, "model.safetensors", "tokenizer.json"} <= names
     assert not {"README.md", "scores.csv", "configs"} & names
+
+
+def test_no_score_is_kept_of_a_model_that_changed_as_it_loaded(folder, tmp_path, monkeypatch):
+    def saved_over(*given):
+        (folder / "model.safetensors").touch()
+        return from_hf(*given)
+
+    (tmp_path / "sums.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')
+    task = {"name": "gsm8k", "source": str(tmp_path / "sums.jsonl"), "shots": 0}
+    monkeypatch.setattr("moemix.eval.hugging_face.from_hf", saved_over)
+    with pytest.raises(UserError, match="changed while it was in use"):
+        eval_hf(str(folder), EvalSettings(tasks=[task]), tmp_path / "scores")
+    assert not list((tmp_path / "scores").iterdir())
+
+
+def test_a_base_that_changes_between_runs_is_refused(folder, tmp_path):
+    change(folder / "tokenizer_config.json", eos_token="!")
+    base = HuggingFaceBase.open(str(folder), tmp_path / "data")
+    assert base.language_model(None, "cpu").context == base.context
+    (folder / "model.safetensors").touch()
+    with pytest.raises(UserError, match="changed while it was in use"):
+        base.language_model(None, "cpu")
 
 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
