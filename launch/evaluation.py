@@ -16,8 +16,9 @@ from ..eval.scores import Scores
 from ..eval.settings import EvalSettings, split_group
 from ..eval.tasks.items import Benchmark, load_benchmarks
 from ..eval.tasks.reading import task_files
+from ..train.record import saved_steps
 from .plan import StudyData
-from .runs import Run, checkpoint_steps, last_step, load_run_model, run_record, run_state, study_runs
+from .runs import Run, last_step, load_run_model, run_record, run_state, study_runs
 from .study import Study
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ def evaluate_checkpoints(
         if state == "missing" or (state in ("unfinished", "failed") and not (steps or every)):
             note(f"{run.label} is {state}, so it is left out")
             continue
-        for step in checkpoint_steps(run) if every else steps or [last_step(study, run)]:
+        for step in saved_steps(run.folder) if every else steps or [last_step(study, run)]:
             yield run, step, evaluate_run(study, data, run, step)
 
 

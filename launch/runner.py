@@ -7,11 +7,12 @@ from pathlib import Path
 from ..common.files import Unreadable, read_json
 from ..common.progress import note
 from ..data_mix.ledger import LEDGER_VERSION
+from ..train.record import saved_steps
 from .evaluation import evaluate_study, lacks_scores
 from .plan import StudyData, prepare_study
 from .report import write_report
 from .routing import analyse_routing, run_routes
-from .runs import Run, checkpoint_steps, run_mixture, run_record, run_state, study_runs
+from .runs import Run, run_mixture, run_record, run_state, study_runs
 from .study import Study
 
 
@@ -23,7 +24,7 @@ def run_study(study: Study) -> Path | None:
     runs = study_runs(study)
     begun = all(run.folder.exists() for run in runs) and "TORCHELASTIC_RUN_ID" not in os.environ
     data = prepare_study(study) if begun else None
-    if data and all(_is_whole(study, data, run) for run in runs):
+    if data and all(_is_whole(study, data, run) and _is_scored(study, data, run) for run in runs):
         note(f"0 of {len(runs)} runs to train")  # which needs neither torch nor a free GPU
     else:
         from .training import train_study
@@ -61,8 +62,12 @@ def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
         ledger = read_json(run.ledger, LEDGER_VERSION)
     except Unreadable:
         return False
-    if study.train.steps in checkpoint_steps(run):  # from which the ledger can be written again
+    if study.train.steps in saved_steps(run.folder):  # from which the ledger can be written again
         mixture = run_mixture(data, run)
         return ledger == mixture.account(mixture.totals)
+    return _is_scored(study, data, run)
+
+
+def _is_scored(study: Study, data: StudyData, run: Run) -> bool:
     routed = study.model_configs[run.model].experts and data.corpus.held_out
     return not lacks_scores(study, data, run) and not (routed and run_routes(study, data, run) is None)

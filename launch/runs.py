@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..common.errors import UserError
 from ..common.settings import suggest
 from ..data_mix.mixture import Mixture
-from ..train.record import Record, State, saved_steps
+from ..train.record import Record, State
 from .plan import StudyData
 from .study import Study
 
@@ -88,10 +88,6 @@ def run_record(study: Study, data: StudyData, run: Run) -> Record:
 
 def run_state(study: Study, data: StudyData, run: Run) -> State:
     return run_record(study, data, run).state()
-
-
-def checkpoint_steps(run: Run) -> list[int]:
-    return saved_steps(run.folder)
 
 
 def load_run_model(run: Run, step: int | None = None, device: str = "auto") -> "Transformer":

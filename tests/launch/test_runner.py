@@ -71,6 +71,15 @@ def test_a_finished_study_is_reported_without_torch_or_a_gpu(small_study, monkey
     assert run_study(load_study(small_study, ["train.device=cuda"])).exists()
 
 
+def test_a_finished_study_that_lacks_a_score_picks_a_free_gpu_for_it(small_study, monkeypatch):
+    study, claims = load_study(small_study, ["train.device=auto", "train.precision=fp32"]), []
+    run_study(study)
+    monkeypatch.setattr("moemix.launch.training.claim_free_gpus", lambda: claims.append(1) or [])
+    next(study.out.glob("full/seed-0/scores/*/*.json")).unlink()
+    run_study(study)
+    assert claims == [1]
+
+
 def test_diverged_runs_are_reported_and_then_raised(small_study, capsys):
     study = load_study(small_study, ["train.lr=1e30", "branch_at=0.5"])
     for _ in range(2):  # each command tries the trunk once, and not once for each arm
