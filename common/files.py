@@ -145,6 +145,11 @@ def refuse_occupied(folder: Path) -> None:
     """Raise UserError unless a new folder can take this name."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: already exists; remove it or choose another folder")
+    refuse_current(folder)
+
+
+def refuse_current(folder: Path) -> None:
+    """Replacing it would leave the user's shell in a folder that is gone."""
     if folder.exists() and folder.samefile("."):
         raise UserError(f"{folder}: is the current folder, which cannot be replaced; name a new one")
 

@@ -13,6 +13,7 @@ from ..common.errors import UserError
 from ..common.files import digest
 from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, suffix
 from ..common.parts import PART_BYTES, Part, split_files, stamp
+from ..common.progress import note
 from ..common.records import ABOUT, Record, find_files
 from .hub import HubPart, hub_parts, pinned
 from .shards import Index
@@ -21,6 +22,7 @@ from .stored import Stored
 
 MEGATRON = (".bin", ".idx")
 MEGATRON_DOCUMENTS = 2**18
+SLOW_TO_HASH = 2**32  # bytes
 Item = TypeVar("Item")
 
 
@@ -52,6 +54,8 @@ def hash_content(part: Part, folder: Path) -> str:
     if not (stored := content_file(part, folder)).exists():
         hashes = []
         for path in filter(Path.is_file, part.files):  # a pipe would never end, and its reader refuses it
+            if (size := path.stat().st_size) > SLOW_TO_HASH:
+                note(f"Hashing {path} ({size / 1e9:,.0f} GB), once")
             with path.open("rb") as file:
                 hashes.append(hashlib.file_digest(file, xxh3_128).hexdigest())
         part.check_unchanged()

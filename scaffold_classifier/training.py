@@ -11,7 +11,7 @@ from typing import Any
 
 from ..common.cache import work_folder
 from ..common.errors import UserError, require
-from ..common.files import PARTIAL, publish, remove, write_json
+from ..common.files import PARTIAL, publish, refuse_current, remove, write_json
 from ..common.progress import note, progress
 from ..common.records import read_records
 from ..common.threads import ordered_map
@@ -62,8 +62,7 @@ def train_classifier(
     out, settings = Path(out), settings or ClassifierSettings()
     if out.is_file() or {path.name for path in out.glob("*")} not in (set(), {MODEL, ABOUT}):
         raise UserError(f"{out}: holds something other than a classifier; choose a new folder")
-    if out.resolve() == Path.cwd():
-        raise UserError(f"{out}: is the current folder, which cannot be replaced; name a new one")
+    refuse_current(out)
     classes = {"validation": {"positive": positive, "negative": negative}}
     if maths:
         classes["maths_validation"] = {"worked": maths[0], "expository": maths[1]}
