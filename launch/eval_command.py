@@ -34,8 +34,8 @@ def with_options(settings: EvalSettings, tasks: Sequence[str], **options: Any) -
 
 
 def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bool, out: Path | None) -> None:
-    """Score the runs' checkpoints, print the table, and write `scores.csv`, which also holds every group."""
-    table = _table_file(out or study.out, study.eval)
+    """Score the runs' checkpoints, and print the table. `out` gets `scores.csv`, which holds every group."""
+    table = out and _table_file(out, study.eval)
     rows: list[Row] = []
     for run, step, sets in evaluate_checkpoints(study, prepare_study(study), runs, steps, every):
         about = {"run": run.label, "step": step, "tokens": step * study.train.step_tokens}

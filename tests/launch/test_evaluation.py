@@ -69,7 +69,9 @@ def test_scores_are_kept_while_current_and_never_reused_after_a_change(trained, 
 
 def test_eval_follows_training_and_agrees_with_the_export(trained, tmp_path):
     assert "math/bpb" in moemix("eval", trained, "--all-steps").stdout
-    with (tmp_path / "out/scores.csv").open() as file:
+    assert not list(tmp_path.rglob("scores.csv"))  # which no later change to the study would bring up to date
+    moemix("eval", trained, "--all-steps", "--out", tmp_path / "table")
+    with (tmp_path / "table/scores.csv").open() as file:
         rows = list(csv.DictReader(file))
     curve = {int(row["step"]): float(row["value"]) for row in rows if row["metric"] == "bpb/code"}
     assert list(curve) == [8, 12] and curve[12] < curve[8]
