@@ -12,6 +12,7 @@ from ...common.errors import UserError
 from ...common.files import atomic, digest, expand_home, read_json, write_json
 from ...common.formats import RECORD_SUFFIXES, layout, read_file, suffix
 from ...common.parts import stamp
+from ...common.printing import tallied
 from ...common.progress import note, progress
 from ...common.records import Record, check_output, find_files, refuse_empty, write_records
 from ...common.syntax import language_of_path
@@ -47,6 +48,10 @@ def perturb_files(
                 counts.update(done)
                 advance(len(batch))
                 yield from batch
+            if not (summary := Summary(job.kind, counts)).changed and summary.unused_replies:
+                raise UserError(
+                    f"{out}: is not written, as no reply was usable: {tallied(summary.unused_replies)}"
+                )
 
         if as_sources:
             _write_sources(records(), expand_home(source), out)

@@ -25,6 +25,10 @@ class Summary:
         return self.counts["changed"] + self.counts["partly changed"]
 
     @property
+    def unused_replies(self) -> dict[str, int]:
+        return self._under("reply")
+
+    @property
     def rho(self) -> float | None:
         """The variant's tokens over the original's, prompts included. None without a tokenizer."""
         return self._ratio("tokens")
@@ -53,7 +57,7 @@ class Summary:
             "samples": self.samples,
             "outcomes": {outcome: self.counts[outcome] for outcome in OUTCOMES},
             "languages": {language: own for language in LANGUAGES if (own := self._under(language))},
-            "unused_replies": self._under("reply"),
+            "unused_replies": self.unused_replies,
             "byte_ratio": self._ratio("bytes"),
             "rho": self.rho,
             "axes": axes(self.kind, self.rho),

@@ -94,3 +94,12 @@ def test_an_estimate_sends_nothing_and_a_dead_server_writes_nothing(llm_server, 
 def test_remarks_around_the_steps_are_not_data():
     steps = "1. Test a.\n\n2. Return it.\n\n   It may be None."
     assert read_reply("steps", whole(CODE, "python"), f"Sure!\n\n{steps}\n\nHope this helps.").code == steps
+
+
+def test_without_one_usable_reply_nothing_is_written(llm_server, tmp_path):
+    write_records(tmp_path / "in.jsonl", [{"text": CODE, "language": "python"}])
+    llm_server.respond = lambda _: "What a nice program!"
+    llm = LLMSettings(server=llm_server.url, model="m")
+    with pytest.raises(UserError, match="no reply was usable: 1 wrong form"):
+        perturb("flowchart", tmp_path / "in.jsonl", tmp_path / "out.jsonl", llm=llm)
+    assert not (tmp_path / "out.jsonl").exists()
