@@ -94,11 +94,11 @@ def forest(comparisons: Sequence[Row]) -> Figure | None:
             axes.update_datalim([(min(ends), 0), (max(ends), 0)])
             if wide:  # one large effect would otherwise flatten all the others
                 axes.set_xscale("asinh", linear_width=LINEAR)
-                axes.set_xticks(_compressed_ticks(min(ends), max(ends), 12 if columns < 3 else 8))
+                axes.set_xticks(_compressed_ticks(min(ends), max(ends), min(10, 18 // columns)))
                 axes.minorticks_off()
             else:
                 axes.xaxis.set_major_locator(MaxNLocator(5))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: signed(x, ".3g") if x else "0"))
+            axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: signed(x, "g") if x else "0"))
             axes.set_yticks(range(len(metrics)), metrics)
             axes.set_ylim(len(metrics) - 0.5, -0.5)
             axes.grid(axis="x", color="#e6e9ed")

@@ -3,6 +3,7 @@ import html
 import io
 import json
 import re
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from moemix.eval.report.cells import change_texts
+from moemix.eval.report.figures import forest
 from moemix.eval.report.formats import Table
-from moemix.eval.report.page import Findings, write_findings
+from moemix.eval.report.page import Findings, gather_results, write_findings
 from moemix.eval.results import Contrast, RunKey
 from moemix.eval.scores import Scores
 
@@ -106,3 +108,15 @@ def test_an_end_near_zero_keeps_the_digits_that_decide_the_verdict():
     row = {"unit": "bpb", "delta": 0.1, "low": 0.00002, "high": 0.19998}
 
     assert change_texts(row) == ("+0.10000", "[+0.00002, +0.19998]")
+
+
+@pytest.mark.parametrize("panels", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("reach", [0.3, 2.5, 30])
+def test_the_forests_tick_labels_do_not_overlap(panels, reach):
+    row = gather_results(findings(3))["comparisons"][0]
+    row |= {"metric": "dimension[general_knowledge]/bpb", "baseline_score": 1, "low": -reach, "high": reach}
+    drawing = forest([row | {"arm": f"arm{number}", "delta": 0} for number in range(panels)])
+    drawing.draw_without_rendering()
+    for axes in drawing.axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
