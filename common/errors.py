@@ -13,11 +13,11 @@ class UserError(Exception):
 
 
 class Stopped(BaseException):
-    """A signal asked the work to stop, and what was done is saved."""
+    """A signal asked the work to stop."""
 
-    def __init__(self, message: str, signal: int) -> None:
-        super().__init__(f"{message}. The same command goes on from there")
-        self.status = 128 + signal
+    def __init__(self, message: str, signal: int, saved: bool = True) -> None:
+        super().__init__(message + ". The same command goes on from there" * saved)
+        self.signal, self.status = signal, 128 + signal
 
 
 def describe(error: BaseException) -> str:

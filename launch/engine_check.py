@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..common.errors import UserError
+from ..common.errors import Stopped, UserError
 from ..common.files import remove
 from ..model.config import ModelConfig
 from ..model.inputs import Inputs, StepSize
@@ -66,6 +66,10 @@ def check_engine(study: Study, model: str | None = None) -> list[Agreement]:
                 train(replace(job, until=until), world)
             gradient = Agreement(f"first gradient of {name}", difference, GRADIENT_TOLERANCES[plan.precision])
             return [gradient, *_compare(jobs, TOLERANCES[plan.precision], world)] if world.leader else []
+        except Stopped as stop:
+            raise Stopped(
+                "the check was stopped, and nothing of it is kept", stop.signal, saved=False
+            ) from None
         finally:
             if world.leader:
                 remove(scratch)

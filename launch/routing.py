@@ -44,6 +44,8 @@ def analyse_routing(study: Study, data: StudyData) -> list[Path]:
     if not routed or not probe.pools:
         note(f"No routing to analyse: {'no domain has held-out text' if routed else 'the model is dense'}")
         return []
+    for run in routed:
+        run_record(study, data, run).refuse_if_stale()
     runs = [run for run in routed if run_state(study, data, run) == "finished"]
     if len(runs) < len(routed):
         note(f"routing: {len(routed) - len(runs)} of {len(routed)} runs are not finished, and are left out")

@@ -84,7 +84,7 @@ def curate(
                 cause = (
                     "has changed since it was curated"
                     if same
-                    else "holds a curation of other files or settings"
+                    else "holds a curation of other settings, or of other or moved files"
                 )
                 raise UserError(f"{out}: {cause}; add --overwrite to replace it")
             if not (run / REPORT).exists():

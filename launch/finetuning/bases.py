@@ -45,6 +45,7 @@ class OwnBase:
         study = load_study(settings.source)
         run, data = find_run(study, settings.arm, settings.seed, settings.model), prepare_study(study)
         record = run_record(study, data, run)
+        record.refuse_if_stale()
         if (state := record.state()) != "finished":
             raise UserError(f"{run.folder}: is {state}; first run `moemix study {settings.source}`")
         # With these two, how samples share rows changes nothing.

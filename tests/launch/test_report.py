@@ -128,3 +128,10 @@ def test_a_damaged_log_is_named_and_not_drawn(tmp_path, capsys, end):
     (tmp_path / "metrics.jsonl").write_bytes(lines + end)
     assert loss_curves(tmp_path, 10, 2, {"all": "loss"}) == {}
     assert "metrics.jsonl: is damaged" in capsys.readouterr().err
+
+
+def test_routing_names_the_change_that_made_a_run_stale(small_study):
+    run_study(load_study(small_study, ["arms={full: {}}"]))
+    changed = load_study(small_study, ["train.lr=1e-4"])
+    with pytest.raises(UserError, match=r"other settings[\s\S]*lr"):
+        analyse_routing(changed, prepare_study(changed))

@@ -78,6 +78,11 @@ def test_an_export_holds_the_weights_and_format_that_training_and_evaluation_use
         with pytest.raises(UserError, match="is missing; first run `moemix study"):
             tune(f"model={small_study}")
         train_run(study, find_run(study))
+        (changed := small_study.with_name("changed.yaml")).write_text(
+            small_study.read_text().replace("lr: 3e-3", "lr: 1e-3")
+        )
+        with pytest.raises(UserError, match="other settings"):
+            tune(f"model={changed}")
         overrides += [f"model={small_study}", "train.seq_len=128"]
     settings = tune(*overrides)
     runner.export_finetuned(settings, tmp_path / "hf", arm="one")

@@ -202,6 +202,16 @@ print(len(evaluation.run_scores(loaded, data, runs.find_run(loaded))))
     assert list((tmp_path / "exported").glob("*.safetensors")) and list(run.folder.glob("routing*"))
 
 
+def test_a_stopped_check_does_not_promise_to_go_on(run_of, monkeypatch):
+    def stopped(job, world):
+        raise Stopped("stopped and saved", 2)
+
+    monkeypatch.setattr("moemix.launch.engine_check.train", stopped)
+    with pytest.raises(Stopped, match=r"nothing of it is kept$") as stop:
+        check_engine(run_of("engine=megatron", "model.document_mask=false").study)
+    assert stop.value.status == 130
+
+
 def test_the_check_passes_in_bf16_and_leaves_nothing_behind(run_of):
     study = run_of("engine=megatron", "model.document_mask=false", "train.precision=bf16").study
     agreements = check_engine(study)
