@@ -5,7 +5,8 @@
 DATA holds corpus/, benchmarks/, codeio/ and instructions/, as docs/sample-data.md describes them.
 WORK is a scratch folder. With --only, a command finds there what the commands before it made in an
 earlier call. Each copy of the data is changed a little, so that no cache or duplicate filter drops it.
-The language model is a local stand-in that answers at once, so those rows time our side alone.
+The language model is a local stand-in that answers at once, so its row times our side alone.
+`demo` and `check-engine` are left out: their size is fixed, and the second needs a GPU.
 """
 
 import argparse
@@ -39,7 +40,6 @@ COMMANDS = [
     ("routing one.yaml", ""),
     ("export one.yaml --out exported", "exported"),
     ("export one.yaml --blend --out blend.json", "blend.json"),
-    ("check-engine one.yaml engine=megatron", ""),
     ("study many.yaml", "many"),
     ("study  many.yaml", ""),  # again, with nothing left to do
     ("runs many.yaml", ""),
