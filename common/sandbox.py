@@ -181,7 +181,9 @@ class _Worker:
         raise UserError(f"the sandbox stopped, and runs no more code: {cause}. {NEEDS}")
 
     def stop(self) -> None:
+        assert self.process.stdin
         with suppress(BrokenPipeError), self.process:
             self.process.terminate()
+            self.process.stdin.close()  # Python misses a signal that comes just before a blocking read
             self.process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)

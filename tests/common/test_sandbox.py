@@ -6,6 +6,7 @@ import select
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -238,3 +239,12 @@ def test_refuses_where_it_cannot_confine(monkeypatch):
     monkeypatch.setattr(module, "readable_paths", lambda: ["/no/such/folder"])  # Landlock cannot be set up
     with pytest.raises(UserError, match="runs no more code"):
         Sandbox()
+
+
+def test_closing_does_not_wait_for_a_worker_that_missed_its_signal(monkeypatch):
+    """Python misses one that comes just before a blocking read, as it does right after a reply."""
+    monkeypatch.setattr(subprocess.Popen, "terminate", lambda _: None)
+    closing = threading.Thread(target=Sandbox(workers=1).close, daemon=True)
+    closing.start()
+    closing.join(30)
+    assert not closing.is_alive()
