@@ -8,7 +8,8 @@ demo: .venv/core
 	$(BIN)/moemix demo
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not gpu"
+	$(BIN)/pytest -m gpu
 
 lint: .venv/dev
 	$(BIN)/ruff check .

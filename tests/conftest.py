@@ -17,12 +17,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Many tests fork, which autograd refuses once it has a GPU's threads. So only `-m gpu` sees a GPU."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def autograd_counts_its_devices():
+    """It does so once. In a CUDA build, it would later count the stand-in that torch.compile leaves."""
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA GPU")
+            pytest.skip("needs a CUDA GPU, and `-m gpu`")
 
 
 SMALL_STUDY = """
