@@ -65,7 +65,8 @@ def _from_hub(task: Task, name: str, split: str) -> Iterator[Record]:
         try:
             if task.revision:  # without the Hub, datasets would read whichever revision it cached last
                 dataset_info(name, revision=task.revision, timeout=10)
-            rows = list(datasets.load_dataset(name, subset or None, split=split, revision=task.revision))
+            remote = f"hf://datasets/{name}"  # or a folder of this name in the working directory is read
+            rows = list(datasets.load_dataset(remote, subset or None, split=split, revision=task.revision))
         except Exception as error:  # datasets, the Hub client and the network each have their own
             cause = str(error).strip().partition("\n")[0]
             raise UserError(

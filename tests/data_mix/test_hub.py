@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import threading
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -13,6 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 from moemix.common.errors import UserError
 from moemix.data_mix import hub
+from moemix.eval.settings import Task
+from moemix.eval.tasks.items import load_items
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -31,7 +34,11 @@ class Handler(BaseHTTPRequestHandler):
         listed = [{"type": "file", "path": n, "size": len(c), "oid": commit} for n, c in files.items()]
         if action == "resolve" and name in files:
             low, high = re.findall(r"\d+", self.headers.get("Range", "0-99999999"))
-            self.reply(200, files[name][int(low) : int(high) + 1])
+            self.reply(
+                200,
+                files[name][int(low) : int(high) + 1],
+                {"X-Repo-Commit": commit, "ETag": sha256(files[name]).hexdigest()},
+            )
         elif action == "paths-info":
             asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
             self.reply(200, json.dumps([entry for entry in listed if entry["path"] in asked]).encode())
@@ -134,3 +141,10 @@ def test_a_dataset_of_no_files_or_no_text_is_named(bench, server):
     for revision in server.commits:
         with pytest.raises(UserError, match="owner/set: "):
             bench.prepare({"a": {"source": "owner/set", "revision": revision}})
+
+
+def test_a_task_loads_from_it_too(server, monkeypatch):
+    monkeypatch.setattr("datasets.config.USE_PARQUET_EXPORT", False)  # which another host serves
+    server.commits[FIRST] = {"train-0.parquet": parquet(["a"])}
+    task = Task(name="own", source="owner/set", split="train", prompt="{{text}}", answer="{{text}}")
+    assert [item.gold for item in load_items(task)] == ["a"]

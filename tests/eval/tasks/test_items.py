@@ -93,7 +93,7 @@ def test_the_hub_is_asked_for_each_subset_and_split(monkeypatch):
     import datasets
 
     def load_dataset(name, subset, split, revision):
-        assert name == "EleutherAI/hendrycks_math"
+        assert name == "hf://datasets/EleutherAI/hendrycks_math"
         row = {"problem": f"{subset} {split}", "level": "Level 1", "solution": r"So $\boxed{\frac{1}{2}}$."}
         return datasets.Dataset.from_list([row])
 
@@ -109,6 +109,19 @@ def test_the_hub_is_asked_for_each_subset_and_split(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {}["offline"])
     with pytest.raises(UserError, match=r"cannot load openai/gsm8k main test(?s:.*)source: PATH"):
         load_items(Task(name="gsm8k"))
+
+
+def test_a_folder_with_a_hub_datasets_name_is_not_read_in_its_place(tmp_path, monkeypatch):
+    write_records(tmp_path / "lab/sums/test.jsonl", [{"question": "1 + 1?", "answer": "2"}])
+    (tmp_path / "study").mkdir()
+    task = "{name: own, source: lab/sums, split: test, prompt: '{{question}}', answer: '{{answer}}'}"
+    settings = settings_of(tmp_path / "study", f"tasks: [{task}]")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    for module in ("datasets.config", "huggingface_hub.constants"):
+        monkeypatch.setattr(f"{module}.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="cannot load lab/sums test from the Hub"):
+        load_benchmarks(settings)
 
 
 def test_a_task_of_ones_own_reads_a_spreadsheet_beside_its_file(tmp_path):
