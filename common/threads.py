@@ -19,3 +19,9 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int, ah
                 yield pending.popleft().get()
         while pending:
             yield pending.popleft().get()
+
+
+def interruptibly(work: Callable[[], R]) -> R:
+    """Wait in a thread for native code, which would not notice Ctrl-C until it is done."""
+    with ThreadPool(1) as thread:
+        return thread.apply(work)

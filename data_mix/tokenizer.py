@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -19,6 +18,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from ..common.errors import UserError
 from ..common.files import check_size, damaged
 from ..common.settings import Count, Settings
+from ..common.threads import interruptibly
 from .hub import hub_errors
 from .sources import locate
 from .stored import Stored
@@ -126,8 +126,7 @@ def train_tokenizer(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[
     trainer = trainers.BpeTrainer(
         vocab_size=settings.train or 0, special_tokens=[eos], initial_alphabet=alphabet, show_progress=False
     )
-    with ThreadPool(1) as thread:  # Rust would not notice Ctrl-C until it is done
-        thread.apply(tokenizer.train_from_iterator, (texts, trainer))
+    interruptibly(lambda: tokenizer.train_from_iterator(texts, trainer))
     tokenizer.encode_special_tokens = True
     return tokenizer, eos
 

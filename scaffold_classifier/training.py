@@ -5,7 +5,6 @@ import hashlib
 import random
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from ..common.errors import UserError, require
 from ..common.files import PARTIAL, publish, refuse_current, remove, write_json
 from ..common.progress import note, progress
 from ..common.records import read_records
-from ..common.threads import ordered_map
+from ..common.threads import interruptibly
 from .classifier import (
     ABOUT,
     END,
@@ -133,8 +132,7 @@ def _fit(splits: Sequence[Split], spool: Spool, settings: ClassifierSettings, pa
                 file.writelines(f"{label} {line}\n" for label, line in lines)
                 advance(len(texts))
     note(f"Training fastText on {rounds * len(rows):,} examples")
-    fit = partial(fasttext.train_supervised, seed=settings.seed, **FASTTEXT)
-    (model,) = ordered_map(fit, [str(path)], 1, 1)  # in a thread, as it would not heed Ctrl-C
+    model = interruptibly(lambda: fasttext.train_supervised(str(path), seed=settings.seed, **FASTTEXT))
     path.unlink()
     if cut:
         # The word that ends each line has learnt to count a snippet's tokens, and would lift short texts.

@@ -75,13 +75,10 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / _name(step)
 
-    def steps(self) -> list[int]:
-        return saved_steps(self.folder.parent)
-
     def newest(self) -> Checkpoint | None:
         """The last whole checkpoint. Damaged ones are named and set aside, never deleted."""
         self.world.once(lambda: clear_partial(self.folder))
-        while steps := self.world.once(self.steps):
+        while steps := self.world.once(lambda: saved_steps(self.folder.parent)):
             try:
                 return Checkpoint.open(self.path(steps[-1]), self.world)
             except Unreadable as damage:
@@ -115,7 +112,7 @@ class Checkpoints:
         def commit() -> None:
             write_json(scratch / MANIFEST, {"step": step, "samples": samples, "files": files}, VERSION)
             publish(scratch, self.path(step))
-            for old in self.steps()[:-keep] if keep else ():
+            for old in saved_steps(self.folder.parent)[:-keep] if keep else ():
                 self._rename(old, PARTIAL)  # first, so that a kill leaves no half under a good name
 
         try:

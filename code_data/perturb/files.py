@@ -31,7 +31,7 @@ def perturb_files(
     job: Job, source: str | Path, out: Path, llm: "LLMSettings | None" = None, workers: int | None = None
 ) -> Summary:
     """Write JSONL or, from source files, a source file or a folder of them. A stopped job goes on."""
-    files, counts = _inputs(source), Counter[str]()
+    files, summary = _inputs(source), Summary(job.kind, Counter())
     as_sources = _check_output(files, source, out)
     with work_folder(out) as work, ExitStack() as stack:
         if KINDS[job.kind].generated:
@@ -45,10 +45,10 @@ def perturb_files(
 
         def records() -> Iterator[dict[str, Any]]:
             for batch, done in batches:
-                counts.update(done)
+                summary.counts.update(done)
                 advance(len(batch))
                 yield from batch
-            if not (summary := Summary(job.kind, counts)).changed and summary.unused_replies:
+            if not summary.changed and summary.unused_replies:
                 raise UserError(
                     f"{out}: is not written, as no reply was usable: {tallied(summary.unused_replies)}"
                 )
@@ -57,7 +57,7 @@ def perturb_files(
             _write_sources(records(), expand_home(source), out)
         else:
             write_records(out, records())
-    return Summary(job.kind, counts)
+    return summary
 
 
 def estimate(job: Job, source: str | Path, out: Path, llm: "LLMSettings | None") -> "Estimate":

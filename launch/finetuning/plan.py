@@ -10,9 +10,8 @@ from ...common.errors import UserError
 from ...common.files import digest, locked
 from ...data_mix.totals import apportion
 from ...eval.results import RunKey
-from ...train.checkpoints import Checkpoints
 from ...train.finetune.feed import Portion
-from ...train.record import Record
+from ...train.record import Record, saved_steps
 from ...train.settings import TrainSettings
 from .bases import Base, open_base
 from .data import Prepared, Sets
@@ -69,7 +68,7 @@ class Plan:
 
     def has_weights(self, run: RunKey) -> bool:
         tuned, stages = self.tuned(run), self.stages[run.model, run.arm]
-        return not tuned or stages[-1].settings.steps in Checkpoints(tuned).steps()
+        return not tuned or stages[-1].settings.steps in saved_steps(tuned)
 
 
 def plan_finetune(settings: Finetune) -> Plan:

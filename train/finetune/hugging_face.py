@@ -20,6 +20,7 @@ from ...model.weight import Weight
 from ..checkpoints import Checkpoint, Checkpoints
 from ..data_parallel import ShardedEngine
 from ..memory import Fit, explained_shortage
+from ..record import saved_steps
 from ..settings import TrainSettings
 from ..slices import open_slices
 from ..world import World
@@ -105,7 +106,6 @@ def _attend_within(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tenso
 
 def read_weights(network: nn.Module, stage: Path) -> None:
     """Give the base model the weights of a stage's last checkpoint."""
-    checkpoints = Checkpoints(stage)
-    with open_slices(Checkpoint.open(checkpoints.path(checkpoints.steps()[-1]))) as slices:
+    with open_slices(Checkpoint.open(Checkpoints(stage).path(saved_steps(stage)[-1]))) as slices:
         for name, parameter in network.named_parameters():
             slices.read(f"model/network.{name}", parameter)
