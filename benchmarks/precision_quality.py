@@ -1,24 +1,27 @@
 """Whether a lower precision trains as well: the held-out loss of a study's baseline, paired by seed.
 
-    python benchmarks/precision_quality.py STUDY.yaml [key=value ...] [--precisions fp8 bf16]
+    python benchmarks/precision_quality.py STUDY.yaml [key=value ...] [--precisions fp8 bf16] [--simulate]
 
-Runs go to OUT/_precision/, and are resumed or reused.
+Runs go to OUT/_precision/ (or OUT/_simulated/), and are resumed or reused.
+With --simulate, a CPU trains with the kernels' rounding.
 """
 
 import argparse
 
 import numpy as np
+from moemix.launch import training
 from moemix.launch.evaluation import evaluate_run
 from moemix.launch.plan import prepare_study
 from moemix.launch.runs import find_run
 from moemix.launch.study import Study, load_study
-from moemix.launch.training import train_run
+from moemix.train import data_parallel
 from scipy import stats
+from simulated import SimulatedOps
 
 
 def held_out_bits(study: Study, seed: int) -> float:
     run = find_run(study, seed=seed)
-    train_run(study, run)
+    training.train_run(study, run)
     domains = [one for one in evaluate_run(study, prepare_study(study), run) if one.kind == "domain"]
     return sum(one.bits.sum() for one in domains) / sum(one.bytes.sum() for one in domains)
 
@@ -28,11 +31,14 @@ def main() -> None:
     parser.add_argument("study")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--precisions", nargs=2, default=["fp8", "bf16"], metavar=("TRIED", "REFERENCE"))
+    parser.add_argument("--simulate", action="store_true")
     arguments = parser.parse_args()
+    if arguments.simulate:
+        training.choose_ops = data_parallel.choose_ops = lambda device, precision, *_: SimulatedOps(precision)
     given = load_study(arguments.study, arguments.overrides)
-    losses = []
+    losses, folder = [], given.out / ("_simulated" if arguments.simulate else "_precision")
     for precision in arguments.precisions:
-        places = [f"out={given.out / '_precision' / precision}", f"data={given.data_folder}"]
+        places = [f"out={folder / precision}", f"data={given.data_folder}"]
         study = load_study(arguments.study, [*arguments.overrides, *places, f"train.precision={precision}"])
         losses.append(np.array([held_out_bits(study, seed) for seed in study.seeds]))
         print(f"{precision}: {losses[-1].round(4)} bits per byte")

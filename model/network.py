@@ -13,7 +13,7 @@ from .config import ModelConfig
 from .inputs import NOT_SCORED, PADDING, Inputs, StepSize, Warmup
 from .losses import language_loss
 from .noise import keyed_normal, seed_key, subkey
-from .ops import Attend, Ops
+from .ops import Attend, Heads, Ops
 from .router import Noise, Route, Router, warmup_noise
 from .stats import Totals, tally
 from .weight import Weight
@@ -38,16 +38,12 @@ def initialize_tensor(tensor: Tensor, name: str, seed: int, std: float, rows: Te
 class Context(NamedTuple):
     """What all layers share in one pass."""
 
-    shape: torch.Size  # B, S
-    cos: Tensor  # [B or 1, S, 1, d / 2]
-    sin: Tensor
+    heads: Heads
     attend: Attend
     real: Tensor | None  # [B, S], false on padding; given in training only
 
 
 class Block(nn.Module):
-    """Takes and returns the residual stream as x and a delta still to be added, for the next norm to add."""
-
     def __init__(self, config: ModelConfig, ops: Ops, layer: int, recompute: bool) -> None:
         super().__init__()
         self.config, self.ops, self.layer, self.recompute = config, ops, layer, recompute
@@ -64,30 +60,21 @@ class Block(nn.Module):
         self.up = Weight(ops, *experts, 2 * width, config.hidden)  # SwiGLU's gate, then its value
         self.down = Weight(ops, *experts, config.hidden, width)
 
-    def forward(
-        self, x: Tensor, delta: Tensor | None, context: Context, noise: Noise | None
-    ) -> tuple[Tensor, Tensor, Route | None]:
+    def forward(self, x: Tensor, context: Context, noise: Noise | None) -> tuple[Tensor, Route | None]:
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(
-                self._run, x, delta, context, noise, use_reentrant=False, preserve_rng_state=False
-            )
-        return self._run(x, delta, context, noise)
+            return checkpoint(self._run, x, context, noise, use_reentrant=False, preserve_rng_state=False)
+        return self._run(x, context, noise)
 
-    def _run(
-        self, x: Tensor, delta: Tensor | None, context: Context, noise: Noise | None
-    ) -> tuple[Tensor, Tensor, Route | None]:
-        ops, config = self.ops, self.config
-        x, normed = ops.add_norm(x, delta, self.attention_norm)
-        qkv = ops.linear(normed, self.qkv).view(*context.shape, -1, config.head_size)
-        q, k, v = ops.split_heads(qkv, config.heads, self.q_norm, self.k_norm, context.cos, context.sin)
-        attended = context.attend(self.layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        delta = ops.linear(attended.transpose(1, 2).reshape(len(x), -1), self.out)
-
-        x, normed = ops.add_norm(x, delta, self.feed_forward_norm)
+    def _run(self, x: Tensor, context: Context, noise: Noise | None) -> tuple[Tensor, Route | None]:
+        ops, heads = self.ops, context.heads
+        x, *qkv = ops.enter_attention(x, self.attention_norm, self.qkv, self.q_norm, self.k_norm, heads)
+        attended = context.attend(self.layer, *(part.transpose(1, 2) for part in qkv))
+        attended = attended.transpose(1, 2).reshape(len(x), -1)
+        x, normed = ops.leave_attention(x, attended, self.out, self.feed_forward_norm)
         if self.router is None:
-            return x, ops.feed_forward(normed, self.up, self.down), None
+            return ops.add_feed_forward(x, normed, self.up, self.down), None
         normed, route = self.router(normed, context.real, noise)
-        return x, ops.experts(normed, route.experts, route.gates, self.up, self.down), route
+        return ops.add_experts(x, normed, route.experts, route.gates, self.up, self.down), route
 
 
 class Transformer(nn.Module):
@@ -175,10 +162,11 @@ class Transformer(nn.Module):
         half = self.config.head_size // 2
         speeds = self.config.rope_theta ** -(torch.arange(half, device=tokens.device) / half)
         angles = positions.reshape(-1, tokens.shape[1], 1, 1) * speeds
-        context = Context(tokens.shape, angles.cos(), angles.sin(), attend, real)
+        heads = Heads(self.config.heads, self.config.kv_heads, angles.cos(), angles.sin())
+        context = Context(heads, attend, real)
 
-        x, delta, routes = F.embedding(tokens.flatten(), self.embedding.master).to(self.ops.dtype), None, []
+        x, routes = F.embedding(tokens.flatten(), self.embedding.master).to(self.ops.dtype), []
         for layer, block in enumerate(self.blocks):
-            x, delta, route = block(x, delta, context, noises[layer] if noises else None)
+            x, route = block(x, context, noises[layer] if noises else None)
             routes += [route] if route else []
-        return self.ops.add_norm(x, delta, self.norm)[1], routes
+        return self.ops.norm(x, self.norm), routes

@@ -7,7 +7,7 @@ H heads and G key-value heads of size d, E experts of width F, K choices a token
 import math
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,20 @@ from .weight import Weight
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q [B,H,S,d], k, v [B,G,S,d] -> [B,H,S,d]
 Function = TypeVar("Function", bound=Callable)
+
+
+class Heads(NamedTuple):
+    """How a pass's projections divide into heads, and the angles by which q and k are rotated."""
+
+    queries: int  # H
+    keys: int  # G
+    cos: Tensor  # [B or 1, S, 1, d / 2]
+    sin: Tensor
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Views of [T, (H + 2G)·d] as q, k and v."""
+        counts, (_, length, _, half) = [self.queries, self.keys, self.keys], self.cos.shape
+        return qkv.view(-1, length, sum(counts), 2 * half).split(counts, 2)
 
 
 class Ops:
@@ -44,26 +58,30 @@ class Ops:
         """A function of many small tensor operations, in the form that runs fastest."""
         return function
 
-    def add_norm(self, x: Tensor, delta: Tensor | None, gain: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual stream x + delta [T, D], and its RMS norm."""
-        x = x if delta is None else x + delta
-        return x, _rms_norm(x, gain).to(x.dtype)
+    def norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return _rms_norm(x, gain).to(x.dtype)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return x @ self.matrix(weight).T
 
-    def split_heads(
-        self, qkv: Tensor, heads: int, q_gain: Tensor, k_gain: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, S, H + 2G, d] as q, k and v. Each head of q and k is normed and rotated."""
+    def enter_attention(
+        self, x: Tensor, gain: Tensor, weight: Weight, q_gain: Tensor, k_gain: Tensor, heads: Heads
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The x [T, D] to go on with, and from its norm q, k and v [B, S, H or G, d]."""
 
         def norm_rotate(x: Tensor, gain: Tensor) -> Tensor:
-            low, high = _rms_norm(x, gain).chunk(2, -1)
+            (low, high), cos, sin = _rms_norm(x, gain).chunk(2, -1), heads.cos, heads.sin
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
-        kv_heads = (qkv.shape[2] - heads) // 2
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
-        return norm_rotate(q, q_gain), norm_rotate(k, k_gain), v
+        q, k, v = heads.split(self.linear(self.norm(x, gain), weight))
+        return x, norm_rotate(q, q_gain), norm_rotate(k, k_gain), v
+
+    def leave_attention(
+        self, x: Tensor, attended: Tensor, weight: Weight, gain: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """x plus the projection of `attended` [T, H·d], and that sum's norm."""
+        x = x + self.linear(attended, weight)
+        return x, self.norm(x, gain)
 
     def attention(self, documents: Tensor | None) -> Attend:
         """Causal attention for all layers of one micro-batch, kept inside each document if given."""
@@ -83,19 +101,21 @@ class Ops:
         """[T, E] in fp32 whatever the precision, and the x that the experts must read."""
         return x.float() @ weight.master.T, x
 
-    def feed_forward(self, x: Tensor, up: Weight, down: Weight) -> Tensor:
-        return self.linear(_swiglu(self.linear(x, up)), down)
+    def add_feed_forward(self, x: Tensor, normed: Tensor, up: Weight, down: Weight) -> Tensor:
+        return x + self.linear(_swiglu(self.linear(normed, up)), down)
 
-    def experts(self, x: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight) -> Tensor:
-        """The sum of each token's experts [T, K], weighted by its gates [T, K]. No token is dropped."""
+    def add_experts(
+        self, x: Tensor, normed: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight
+    ) -> Tensor:
+        """x plus each token's experts [T, K], weighted by its gates [T, K]. No token is dropped."""
         expert_of_row, choice_of_row = experts.flatten().sort(stable=True)
         token_of_row = choice_of_row // experts.shape[1]
         every = torch.arange(len(up.master), device=x.device)
         ends = torch.searchsorted(expert_of_row, every, right=True, out_int32=True)
-        inner = _swiglu(F.grouped_mm(x.index_select(0, token_of_row), self.matrix(up).mT, offs=ends))
+        inner = _swiglu(F.grouped_mm(normed.index_select(0, token_of_row), self.matrix(up).mT, offs=ends))
         inner = (inner * gates.flatten().index_select(0, choice_of_row)[:, None]).to(x.dtype)
         rows = F.grouped_mm(inner, self.matrix(down).mT, offs=ends)
-        return torch.zeros_like(x).index_add_(0, token_of_row, rows)
+        return x + torch.zeros_like(x).index_add_(0, token_of_row, rows)
 
     def head_rows(self, vocab: int, device: torch.device) -> int:
         """How many tokens' logits exist at once. On the CPU they should stay in the cache."""

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import FlexKernelOptions, flex_attention
 
-from ..ops import Attend, Function, Ops
+from ..ops import Attend, Function, Heads, Ops
 from ..weight import Weight
+from . import layers
 from .attention import document_mask
 from .loss import cross_entropy
-from .matmul import Gpu, add_gradient, matmul
-from .norms import AddNorm, SplitHeads
-from .plan import Plan, make_plan, whole_tiles
-from .rows import FP8, Rows, cast, cast_weight, combine, swiglu, swiglu_backward
+from .matmul import Gpu
+from .plan import make_plan, whole_tiles
+from .rows import FP8, cast_weight
 
 ROUTER_PARTS = 3  # bf16 numbers that add up to one in fp32
 # Fine-tuning's shapes and a study's models need more graphs than torch's limit of 8. Past the limit a
@@ -69,17 +69,19 @@ class TritonOps(Ops):
         # Inference brings a new shape with most calls, and compiling would cost more than it saves.
         return _compiled(function) if torch.is_grad_enabled() else function
 
-    def add_norm(self, x: Tensor, delta: Tensor | None, gain: Tensor) -> tuple[Tensor, Tensor]:
-        return AddNorm.apply(x, delta, gain, self.gpu.processors)
+    def norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return layers.Norm.apply(x, gain, self)
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return _Linear.apply(x, weight, self)
+    def enter_attention(
+        self, x: Tensor, gain: Tensor, weight: Weight, q_gain: Tensor, k_gain: Tensor, heads: Heads
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        heads = heads._replace(cos=heads.cos.contiguous(), sin=heads.sin.contiguous())
+        return layers.EnterAttention.apply(x, gain, q_gain, k_gain, weight, heads, self)
 
-    def split_heads(
-        self, qkv: Tensor, heads: int, q_gain: Tensor, k_gain: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        cos, sin = cos.contiguous(), sin.contiguous()
-        return SplitHeads.apply(qkv, heads, q_gain, k_gain, cos, sin, self.gpu.processors)
+    def leave_attention(
+        self, x: Tensor, attended: Tensor, weight: Weight, gain: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return layers.LeaveAttention.apply(x, attended, gain, weight, self)
 
     def attention(self, documents: Tensor | None) -> Attend:
         if documents is None:  # cuDNN's kernel, on Hopper
@@ -90,14 +92,16 @@ class TritonOps(Ops):
         return lambda _, q, k, v: flex(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
 
     def router_logits(self, x: Tensor, weight: Weight) -> tuple[Tensor, Tensor]:
-        return _RouterLogits.apply(x, weight, self)
+        return layers.RouterLogits.apply(x, weight, self)
 
-    def feed_forward(self, x: Tensor, up: Weight, down: Weight) -> Tensor:
-        return _FeedForward.apply(x, None, None, up, down, self)
+    def add_feed_forward(self, x: Tensor, normed: Tensor, up: Weight, down: Weight) -> Tensor:
+        return layers.FeedForward.apply(x, normed, None, None, up, down, self)
 
-    def experts(self, x: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight) -> Tensor:
+    def add_experts(
+        self, x: Tensor, normed: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight
+    ) -> Tensor:
         plan = self.fused(make_plan)(experts, len(up.master))
-        return _FeedForward.apply(x, gates.contiguous(), plan, up, down, self)
+        return layers.FeedForward.apply(x, normed, gates.contiguous(), plan, up, down, self)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         return cross_entropy(logits, targets, vocab)
@@ -107,66 +111,3 @@ class TritonOps(Ops):
 
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, ops: TritonOps) -> Tensor:
-        rows = cast(x, ops.fp8)
-        ctx.save_for_backward(*rows)
-        ctx.rest = weight, ops
-        return matmul(ops.gpu, rows, weight, None)[: len(x)]
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, ops = ctx.rest
-        drows = cast(dy, ops.fp8)
-        add_gradient(ops.gpu, weight, drows, Rows(*ctx.saved_tensors), None)
-        return matmul(ops.gpu, drows, weight, None, backward=True)[: len(dy)], None, None
-
-
-class _RouterLogits(torch.autograd.Function):
-    """x passes through, so that its two gradients are added inside one matmul."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, ops: TritonOps) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x)
-        ctx.rest = weight, ops
-        return ops.product(x, weight.low.T).view(len(x), ROUTER_PARTS, -1).sum(1), x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, dlogits: Tensor, dx: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, ops), dlogits = ctx.rest, dlogits.to(dx.dtype)
-        ops.add_product(weight.gradient(), dlogits.T, ctx.saved_tensors[0])
-        return dx.addmm_(dlogits, weight.low[: dlogits.shape[1]]), None, None
-
-
-class _FeedForward(torch.autograd.Function):
-    """The experts, or without a plan a dense layer.
-
-    The gates are applied before the down projection, and SwiGLU is made again going backward,
-    so only x and the up projection are stored.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gates: Tensor | None, plan: Plan | None, up: Weight, down: Weight, ops: TritonOps
-    ) -> Tensor:
-        rows = cast(x, ops.fp8, plan)
-        h = matmul(ops.gpu, rows, up, plan)
-        ctx.save_for_backward(h, gates, *(rows if ops.fp8 else (x, None)))
-        ctx.rest = plan, up, down, ops
-        return combine(matmul(ops.gpu, swiglu(h, gates, plan, ops.fp8), down, plan), plan, len(x))
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (plan, up, down, ops), (h, gates, x, scale) = ctx.rest, ctx.saved_tensors
-        drows = cast(dy, ops.fp8, plan)
-        a, dh, dgates = swiglu_backward(
-            h, gates, plan, ops.fp8, matmul(ops.gpu, drows, down, plan, backward=True)
-        )
-        add_gradient(ops.gpu, down, drows, a, plan)
-        del drows, a
-        add_gradient(ops.gpu, up, dh, Rows(x, scale) if ops.fp8 else cast(x, False, plan), plan)
-        dx = combine(matmul(ops.gpu, dh, up, plan, backward=True), plan, len(dy))
-        return dx, dgates, None, None, None, None

@@ -16,8 +16,13 @@ from ..memory import TILE
 class Plan(NamedTuple):
     row_of_choice: Tensor  # [T, K]
     choice_of_row: Tensor  # [R], as token · K + k; -1 on padding
+    padding: Tensor  # [R − T·K], the rows that hold no choice
     expert_of_tile: Tensor  # [R / TILE]
     bounds: Tensor  # [E + 1], each expert's first row, then the end of the rows in use
+
+    @property
+    def top_k(self) -> int:
+        return self.row_of_choice.shape[1]
 
 
 def whole_tiles(rows: int) -> int:
@@ -29,8 +34,14 @@ def make_plan(experts: Tensor, count: int) -> Plan:
     device, rows = experts.device, whole_tiles(experts.numel()) + count * TILE
     chosen = experts.flatten() == torch.arange(count, device=device)[:, None]
     rank = chosen.cumsum(1, dtype=torch.int32)
-    bounds = F.pad(((rank[:, -1] + TILE - 1) // TILE * TILE).cumsum(0), (1, 0))
+    taken = rank[:, -1]
+    bounds = F.pad(((taken + TILE - 1) // TILE * TILE).cumsum(0), (1, 0))
     row = (chosen * (bounds[:-1, None] + rank - 1)).sum(0)
     choice_of_row = row.new_full((rows,), -1).scatter(0, row, torch.arange(experts.numel(), device=device))
+    spare, spare_before = (
+        torch.arange(rows - experts.numel(), device=device),
+        bounds[:-1] - taken.cumsum(0) + taken,
+    )
+    padding = spare + (taken * (spare[:, None] >= spare_before)).sum(1)
     expert_of_tile = (torch.arange(0, rows, TILE, device=device)[:, None] >= bounds[1:-1]).sum(1)
-    return Plan(row.view_as(experts), choice_of_row.int(), expert_of_tile.int(), bounds.int())
+    return Plan(row.view_as(experts), choice_of_row.int(), padding, expert_of_tile.int(), bounds.int())

@@ -1,4 +1,4 @@
-"""Kernels that make and merge the operands of matmuls: casts, gathers, SwiGLU and FP8 transposes.
+"""Kernels that make and merge the operands of matmuls: casts, sums, SwiGLU and FP8 transposes.
 
 An FP8 scale is a power of two taken from the values at hand, so there is no history to checkpoint.
 """
@@ -26,15 +26,21 @@ class Rows(NamedTuple):
     scale: Tensor | None
 
 
-def _empty_rows(count: int, width: int, like: Tensor, fp8: bool) -> Rows:
-    data = like.new_empty(count, width, dtype=FP8 if fp8 else None)
-    return Rows(data, like.new_empty(count, dtype=torch.float32) if fp8 else None)
+def empty_rows(count: int, width: int, like: Tensor, fp8: bool) -> Rows:
+    """For a kernel to write `count` rows. Those that fill up FP8's last tile are zero."""
+    if not fp8:
+        return Rows(like.new_empty(count, width), None)
+    scale = like.new_empty(whole_tiles(count), dtype=torch.float32)
+    data = like.new_empty(len(scale), width, dtype=FP8)
+    data[count:].zero_()
+    scale[count:].zero_()
+    return Rows(data, scale)
 
 
-def _across(width: int) -> dict[str, int]:
+def across(width: int) -> dict[str, int]:
     """Launch settings for a program that holds one whole row."""
     block = triton.next_power_of_2(width)
-    return {"BLOCK": block, "num_warps": min(16, max(4, block // 512))}
+    return {"BLOCK": block, "num_warps": min(16, max(2, block // 512))}
 
 
 @triton.jit
@@ -45,7 +51,7 @@ def _scale_for(top):
 
 
 @triton.jit
-def _row_scale(scales, row, magnitudes):
+def row_scale(scales, row, magnitudes):
     """Store the row's scale, and return its inverse."""
     scale = 1.0
     if scales is not None:
@@ -55,26 +61,39 @@ def _row_scale(scales, row, magnitudes):
 
 
 @triton.jit
-def _cast(x, choice_of_row, out, scales, tokens, K: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr):
-    row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    if choice_of_row is None:
-        token, live = row, row < tokens
-    else:
-        choice = tl.load(choice_of_row + row)
-        token, live = (choice // K).to(tl.int64), choice >= 0
-    v = tl.load(x + token * W + cols, (cols < W) & live, 0.0).to(tl.float32)
-    tl.store(out + row * W + cols, v * _row_scale(scales, row, tl.abs(v)), cols < W)
+def store_row(v, out, scales, row, W: tl.constexpr):
+    """Write fp32 values, which are zero past W, as a row of an operand."""
+    cols = tl.arange(0, v.shape[0])
+    tl.store(out + row * W + cols, v * row_scale(scales, row, tl.abs(v)), cols < W)
+
+
+@triton.jit
+def _cast(
+    x, row_of_choice, padding, out, scales, tokens, K: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if token < tokens:
+        rows = ()  # all are loaded before the first store, behind which they would wait
+        for k in tl.static_range(K):
+            row = token if row_of_choice is None else tl.load(row_of_choice + token * K + k)
+            rows += (row,)  # type: ignore[assignment]
+        v = tl.load(x + token * W + cols, cols < W, 0.0).to(tl.float32)
+        for k in tl.static_range(K):
+            store_row(v, out, scales, rows[k], W)
+    elif padding is not None:
+        store_row(tl.zeros((BLOCK,), tl.float32), out, scales, tl.load(padding + token - tokens), W)
 
 
 def cast(x: Tensor, fp8: bool, plan: Plan | None = None) -> Rows:
-    """x [T, W] as a matmul operand, in the plan's order if there is one. Padding rows are zero."""
-    x = x.contiguous()
+    """x [T, W] as an operand. With a plan, a token is read once for all its rows, and padding is zero."""
+    x, (tokens, width) = x.contiguous(), x.shape
     if plan is None and not fp8:
         return Rows(x, None)
-    tokens, width = x.shape
-    choices, top_k = (plan.choice_of_row, plan.row_of_choice.shape[1]) if plan else (None, 1)
-    out = _empty_rows(whole_tiles(tokens) if choices is None else len(choices), width, x, fp8)
-    _cast[(len(out.data),)](x, choices, *out, tokens, top_k, width, **_across(width))
+    out = empty_rows(len(plan.choice_of_row) if plan else tokens, width, x, fp8)
+    places, top_k = ((plan.row_of_choice, plan.padding), plan.top_k) if plan else ((None, None), 1)
+    _cast[(tokens + (len(plan.padding) if plan else 0),)](
+        x, *places, *out, tokens, top_k, width, **across(width)
+    )
     return out
 
 
@@ -141,13 +160,12 @@ def _swiglu(
         d = tl.load(da + row * F + cols, live, 0.0).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
     silu = gate * sigmoid
-    out = silu * up * weight
-    tl.store(a + row * F + cols, out * _row_scale(a_scale, row, tl.abs(out)), inside)
+    store_row(silu * up * weight, a, a_scale, row, F)
     if da is not None:
         if gates is not None:
             tl.store(dgates + choice, tl.sum(d * silu * up), choice >= 0)
         dgate, dup = d * weight * up * (sigmoid + silu * (1 - sigmoid)), d * weight * silu
-        inverse = _row_scale(dh_scale, row, tl.maximum(tl.abs(dgate), tl.abs(dup)))
+        inverse = row_scale(dh_scale, row, tl.maximum(tl.abs(dgate), tl.abs(dup)))
         tl.store(dh + row * 2 * F + cols, dgate * inverse, inside)
         tl.store(dh + row * 2 * F + F + cols, dup * inverse, inside)
 
@@ -155,8 +173,8 @@ def _swiglu(
 def swiglu(h: Tensor, gates: Tensor | None, plan: Plan | None, fp8: bool) -> Rows:
     """silu(gate) · value for h [R, 2F], times each row's routing gate. Padding rows come out as zero."""
     rows, width = len(h), h.shape[1] // 2
-    a, choices = _empty_rows(rows, width, h, fp8), plan.choice_of_row if plan else None
-    _swiglu[(rows,)](h, gates, choices, *a, None, None, None, None, width, **_across(width))
+    a, choices = empty_rows(rows, width, h, fp8), plan.choice_of_row if plan else None
+    _swiglu[(rows,)](h, gates, choices, *a, None, None, None, None, width, **across(width))
     return a
 
 
@@ -165,26 +183,28 @@ def swiglu_backward(
 ) -> tuple[Rows, Rows, Tensor | None]:
     """What `swiglu` gave, made again, and the gradients of h and of the gates."""
     rows, width = len(h), h.shape[1] // 2
-    a, dh = _empty_rows(rows, width, h, fp8), _empty_rows(rows, 2 * width, h, fp8)
+    a, dh = empty_rows(rows, width, h, fp8), empty_rows(rows, 2 * width, h, fp8)
     choices, dgates = plan.choice_of_row if plan else None, None if gates is None else torch.empty_like(gates)
-    _swiglu[(rows,)](h, gates, choices, *a, da, *dh, dgates, width, **_across(width))
+    _swiglu[(rows,)](h, gates, choices, *a, da, *dh, dgates, width, **across(width))
     return a, dh, dgates
 
 
 @triton.jit
-def _combine(y, row_of_choice, out, K: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr):
+def _combine(y, row_of_choice, x, out, K: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr):
     token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
+    if x is not None:
+        total += tl.load(x + token * D + cols, cols < D).to(tl.float32)
     for k in tl.static_range(K):
         total += tl.load(y + tl.load(row_of_choice + token * K + k) * D + cols, cols < D).to(tl.float32)
     tl.store(out + token * D + cols, total, cols < D)
 
 
-def combine(y: Tensor, plan: Plan | None, tokens: int) -> Tensor:
-    """[T, D]: the sum of each token's rows. It gathers, so no sum depends on the order of atomics."""
+def combine(y: Tensor, plan: Plan | None, tokens: int, x: Tensor | None = None) -> Tensor:
+    """[T, D]: the sum of each token's rows, and of x. It gathers, so that the order of a sum is fixed."""
     if plan is None:
-        return y[:tokens]
-    top_k, width = plan.row_of_choice.shape[1], y.shape[1]
+        return y[:tokens] if x is None else x + y[:tokens]
+    width = y.shape[1]
     out = y.new_empty(tokens, width)
-    _combine[(tokens,)](y, plan.row_of_choice, out, top_k, width, **_across(width))
+    _combine[(tokens,)](y, plan.row_of_choice, x, out, plan.top_k, width, **across(width))
     return out

@@ -27,8 +27,9 @@ def test_experts_equal_a_sum_over_all_of_them(counts):
     gate, value = torch.einsum("td,efd->tef", x, up.master).chunk(2, -1)
     weights = F.one_hot(experts[:, 0], len(counts)) * gates
     expected = torch.einsum("tef,edf->td", F.silu(gate) * value * weights[:, :, None], down.master)
-    found, dy = ops.experts(x, experts, gates, up, down), torch.randn(tokens, 16)
-    assert_close(found, expected)
+    stream, dy = torch.randn(2, tokens, 16)
+    found = ops.add_experts(stream, x, experts, gates, up, down)
+    assert_close(found, stream + expected)
     assert_close(torch.autograd.grad(found, leaves, dy), torch.autograd.grad(expected, leaves, dy))
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
-KERNELS = {"_add_norm", "_add_norm_backward", "_norm_rotate", "_norm_rotate_backward", "_cross_entropy"}
+KERNELS = {"_norm", "_norm_backward", "_norm_rotate", "_norm_rotate_backward", "_cross_entropy"}
 KERNELS |= {"_cast", "_swiglu", "_combine", "_matmul", "_expert_gradient"}
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 import triton
 from moemix.model.inputs import Warmup
-from moemix.model.kernels import loss, matmul, norms, rows
+from moemix.model.kernels import heads, loss, matmul, norms, rows
 from moemix.model.kernels.ops import TritonOps
 from moemix.model.kernels.plan import Plan, make_plan
-from moemix.model.ops import Ops
+from moemix.model.ops import Heads, Ops
 from moemix.model.weight import Weight
 from torch.testing import assert_close
 from triton.runtime import interpreter
@@ -53,7 +53,7 @@ def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(errors, prec
             weight.refresh()
             weight.gradient().fill_(0.25)
         leaves = [x.to(ops.dtype, copy=True).requires_grad_(), gates.clone().requires_grad_()]
-        y = ops.experts(leaves[0], experts, leaves[1], up, down)
+        y = ops.add_experts(torch.zeros_like(leaves[0]), leaves[0], experts, leaves[1], up, down)
         y.backward(dy.to(ops.dtype))
         found = {"y": y.detach(), "dx": leaves[0].grad, "dgates": leaves[1].grad}
         for name, weight in {"up": up, "down": down}.items():
@@ -147,16 +147,14 @@ def test_offsets_past_2_to_the_31(monkeypatch):
     count, width = 2**20 + 128, 2048
     x = torch.empty(count, width, dtype=torch.bfloat16)
     x[-1], every = 2, torch.arange(count)
-    plan = Plan(every[:, None], every.int(), None, None)
+    plan = Plan(every[:, None], every.int(), every[:0], None, None)
     assert (rows.cast(x, False, plan).data[-1] == 2).all()
-    assert (rows.combine(x, plan, count)[-1] == 2).all()
+    assert (rows.combine(x, plan, count, x)[-1] == 4).all()
     assert (rows.swiglu(x, None, None, False).data[-1] == 4 * torch.tensor(2.0).sigmoid().bfloat16()).all()
-    assert (norms.AddNorm.apply(x, x, torch.ones(width), 1)[1][-1] == 1).all()
+    assert (norms.norm(x, torch.ones(width), x)[1].data[-1] == 1).all()
     ones = torch.ones(128)
-    q = norms.SplitHeads.apply(
-        x.view(count, 1, 16, 128), 14, ones, ones, ones[None, None], 0 * ones[None, None], 1
-    )[0]
-    assert (q[-1] == 1).all()
+    unturned = Heads(14, 1, torch.ones(1, 1, 1, 64), torch.zeros(1, 1, 1, 64))
+    assert (heads.norm_rotate(x, ones, ones, unturned)[0][-1] == 1).all()
     low = rows.cast(x, True)
     low.scale[:-1] = low.scale[-1]
     assert rows.transpose(low).data[-1, -1].item() == 256

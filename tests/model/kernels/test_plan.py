@@ -13,6 +13,7 @@ def test_every_choice_has_its_own_row_in_a_tile_of_its_expert(counts):
     plan = make_plan(experts, len(counts))
     assert torch.equal(plan.choice_of_row[plan.row_of_choice[:, 0]], torch.arange(len(experts)))
     assert (plan.choice_of_row >= 0).sum() == len(experts)
+    assert torch.equal(plan.padding, (plan.choice_of_row < 0).nonzero()[:, 0])
     assert torch.equal(plan.expert_of_tile[plan.row_of_choice // 128], experts)
     assert plan.bounds.diff().tolist() == [-(-count // 128) * 128 for count in counts]
     assert (

@@ -1,0 +1,137 @@
+"""The forward and backward passes of a block's parts.
+
+A part ends only where a tensor must exist in bf16. Inside it, the kernel that makes a matmul's operand
+writes it in the matmul's precision.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..ops import Heads
+from ..weight import Weight
+from .heads import norm_rotate, norm_rotate_backward
+from .matmul import add_gradient, matmul
+from .norms import norm, norm_backward
+from .plan import Plan
+from .rows import Rows, cast, combine, empty_rows, swiglu, swiglu_backward
+
+if TYPE_CHECKING:
+    from .ops import TritonOps
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _matmul_backward(ops: "TritonOps", weight: Weight, dy: Rows, x: Rows, plan: Plan | None = None) -> Tensor:
+    """Add to the weight's gradient, and return that of x."""
+    add_gradient(ops.gpu, weight, dy, x, plan)
+    return matmul(ops.gpu, dy, weight, plan, backward=True)
+
+
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, ops: "TritonOps") -> Tensor:
+        ctx.save_for_backward(x, gain)
+        ctx.ops = ops
+        return norm(x, gain)[1].data
+
+    @staticmethod
+    def backward(ctx: Any, dnormed: Tensor) -> Gradients:
+        x, gain = ctx.saved_tensors
+        dx, dgain = norm_backward(ctx.ops.gpu, x, gain, dnormed)
+        return dx, dgain, None
+
+
+class EnterAttention(torch.autograd.Function):
+    """x passes through, so that its two gradients are added inside the norm's kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, q_gain: Tensor, k_gain: Tensor, weight: Weight, heads: Heads,
+        ops: "TritonOps",
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        _, normed = norm(x, gain, fp8=ops.fp8)
+        qkv = matmul(ops.gpu, normed, weight, None)[: len(x)]
+        ctx.save_for_backward(x, gain, q_gain, k_gain, qkv, *normed)
+        ctx.rest = weight, heads, ops
+        return x.view_as(x), *norm_rotate(qkv, q_gain, k_gain, heads)
+
+    @staticmethod
+    def backward(ctx: Any, carried: Tensor, *douts: Tensor) -> Gradients:
+        (weight, heads, ops), (x, gain, q_gain, k_gain, qkv, *normed) = ctx.rest, ctx.saved_tensors
+        dqkv, dgains = norm_rotate_backward(ops.gpu, qkv, q_gain, k_gain, heads, douts, ops.fp8)
+        dnormed = _matmul_backward(ops, weight, dqkv, Rows(*normed))
+        return *norm_backward(ops.gpu, x, gain, dnormed, carried), *dgains, None, None, None
+
+
+class LeaveAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, attended: Tensor, gain: Tensor, weight: Weight, ops: "TritonOps"
+    ) -> tuple[Tensor, Tensor]:
+        rows = cast(attended, ops.fp8)
+        x, normed = norm(x, gain, matmul(ops.gpu, rows, weight, None))
+        ctx.save_for_backward(x, gain, *rows)
+        ctx.rest = weight, ops
+        return x, normed.data
+
+    @staticmethod
+    def backward(ctx: Any, carried: Tensor, dnormed: Tensor) -> Gradients:
+        (weight, ops), (x, gain, *rows) = ctx.rest, ctx.saved_tensors
+        low = empty_rows(len(x), len(gain), x, True) if ops.fp8 else None
+        dx, dgain = norm_backward(ops.gpu, x, gain, dnormed, carried, low)
+        return (
+            dx,
+            _matmul_backward(ops, weight, low or Rows(dx, None), Rows(*rows))[: len(x)],
+            dgain,
+            None,
+            None,
+        )
+
+
+class RouterLogits(torch.autograd.Function):
+    """x passes through, so that its two gradients are added inside one matmul."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, ops: "TritonOps") -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x)
+        ctx.rest = weight, ops
+        return ops.product(x, weight.low.T).view(len(x), -1, len(weight.master)).sum(1), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, dlogits: Tensor, dx: Tensor) -> Gradients:
+        (weight, ops), dlogits = ctx.rest, dlogits.to(dx.dtype)
+        ops.add_product(weight.gradient(), dlogits.T, ctx.saved_tensors[0])
+        return dx.addmm_(dlogits, weight.low[: dlogits.shape[1]]), None, None
+
+
+class FeedForward(torch.autograd.Function):
+    """The experts, or without a plan a dense layer.
+
+    The gates are applied before the down projection, and SwiGLU is made again going backward,
+    so only the up projection and its input are stored.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, normed: Tensor, gates: Tensor | None, plan: Plan | None, up: Weight,
+        down: Weight, ops: "TritonOps",
+    ) -> Tensor:  # fmt: skip
+        rows = cast(normed, ops.fp8, plan)
+        h = matmul(ops.gpu, rows, up, plan)
+        ctx.save_for_backward(h, gates, *rows)
+        ctx.rest = plan, up, down, ops
+        return combine(matmul(ops.gpu, swiglu(h, gates, plan, ops.fp8), down, plan), plan, len(x), x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (plan, up, down, ops), (h, gates, *rows) = ctx.rest, ctx.saved_tensors
+        drows = cast(dy, ops.fp8, plan)
+        a, dh, dgates = swiglu_backward(
+            h, gates, plan, ops.fp8, matmul(ops.gpu, drows, down, plan, backward=True)
+        )
+        add_gradient(ops.gpu, down, drows, a, plan)
+        del drows, a
+        dnormed = combine(_matmul_backward(ops, up, dh, Rows(*rows), plan), plan, len(dy))
+        return dy, dnormed, dgates, None, None, None, None
