@@ -32,22 +32,27 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         matrix, vocab = ops.matrix(head), len(master)  # the matrix may have more rows, of zeros
         losses = x.new_empty(len(x), dtype=torch.float32)
-        if training:
-            dx, dmatrix = torch.empty_like(x), torch.zeros_like(matrix, dtype=torch.float32)
-            if x.is_cpu:  # the layout in which `matmul` returns the products
-                dmatrix = dmatrix.view(-1, len(matrix)).T
-            ctx.save_for_backward(dx, dmatrix[:vocab])
-        rows = ops.head_rows(vocab, x.device)
+        dx, dmatrix, rows = torch.empty_like(x) if training else None, None, ops.head_rows(vocab, x.device)
         for chunk in (slice(start, start + rows) for start in range(0, len(x), rows)):
             losses[chunk], dlogits = ops.cross_entropy(matmul(x[chunk], matrix.T), targets[chunk], vocab)
-            if training:
+            if dx is not None:
                 dx[chunk] = matmul(dlogits, matrix)
-                ops.add_product(dmatrix, dlogits.T, x[chunk])
+                if dmatrix is None:
+                    dmatrix = ops.product(dlogits.T, x[chunk])
+                else:
+                    ops.add_product(dmatrix, dlogits.T, x[chunk])
             del dlogits
+        ctx.save_for_backward(dx, None if dmatrix is None else dmatrix[:vocab])
+        ctx.head = head
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         dx, dmaster = ctx.saved_tensors
-        return (dx.float() * scale).to(dx.dtype), dmaster * scale, None, None, None, None
+        # With an axis, the scale stays in fp32; without, it would be rounded to bf16 first.
+        dx = torch.mul(dx, scale[None], out=torch.empty_like(dx))
+        if dmaster is not None and ctx.head.has_copies:  # as the other kernels do, and in one pass
+            ctx.head.gradient().addcmul_(dmaster, scale)
+            dmaster = None
+        return dx, None if dmaster is None else dmaster * scale, None, None, None, None

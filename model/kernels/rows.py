@@ -32,8 +32,9 @@ def empty_rows(count: int, width: int, like: Tensor, fp8: bool) -> Rows:
         return Rows(like.new_empty(count, width), None)
     scale = like.new_empty(whole_tiles(count), dtype=torch.float32)
     data = like.new_empty(len(scale), width, dtype=FP8)
-    data[count:].zero_()
-    scale[count:].zero_()
+    if count % TILE:
+        data[count:].zero_()
+        scale[count:].zero_()
     return Rows(data, scale)
 
 

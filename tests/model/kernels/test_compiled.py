@@ -1,9 +1,11 @@
 """The fast path at full size, on tensors without values: it compiles, and never waits for the device."""
 
 import re
+import subprocess
 
 import pytest
 import torch
+import triton
 from moemix.model.config import ModelConfig
 from moemix.model.inputs import Inputs, StepSize, Warmup
 from moemix.model.kernels.ops import TritonOps
@@ -41,7 +43,7 @@ def meta_step(ops, vocab=50257, rows=4, length=4096, recompute=False, **changes)
         (86, "bf16", {"preset": "paper-16e"}),
     ],
 )
-def test_every_kernel_compiles_and_fits(compiled_for, capability, precision, changes):
+def test_every_kernel_compiles_and_fits(compiled_for, tmp_path, capability, precision, changes):
     kernels = compiled_for(capability)
     meta_step(TritonOps(precision, capability // 10, 132), **changes)()
     assert {kernel.name for kernel in kernels} == KERNELS | (
@@ -49,6 +51,11 @@ def test_every_kernel_compiles_and_fits(compiled_for, capability, precision, cha
     )
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
+        (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
+        )
+        assert b" STACK:0 " in usage, f"{kernel.name} spills registers"
         side_by_side = 2 if (kernel.name, precision) == ("_expert_gradient", "fp8") else 1
         assert side_by_side * kernel.metadata.shared <= SHARED_BYTES[capability]
         if kernel.name in ("_matmul", "_expert_gradient"):
