@@ -4,6 +4,7 @@ Each expert's rows are padded to a multiple of TILE, so a tile belongs to one ex
 that any routing can need, so no count goes to the host and no token is dropped.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -31,17 +32,18 @@ def whole_tiles(rows: int) -> int:
 
 def make_plan(experts: Tensor, count: int) -> Plan:
     """The plan for the choices [T, K] among `count` experts. Each expert's rows keep the tokens' order."""
-    device, rows = experts.device, whole_tiles(experts.numel()) + count * TILE
-    chosen = experts.flatten() == torch.arange(count, device=device)[:, None]
-    rank = chosen.cumsum(1, dtype=torch.int32)
-    taken = rank[:, -1]
+    arange, choices = partial(torch.arange, device=experts.device), experts.numel()
+    rows = whole_tiles(choices) + count * TILE
+    # Choices are ranked in groups: one long sum for each expert would leave most processors idle.
+    groups = F.pad(experts.flatten(), (0, -choices % TILE), value=-1).view(-1, TILE)
+    chosen = groups == arange(count)[:, None, None]
+    in_group = chosen.sum(2)
+    taken = in_group.sum(1)
     bounds = F.pad(((taken + TILE - 1) // TILE * TILE).cumsum(0), (1, 0))
-    row = (chosen * (bounds[:-1, None] + rank - 1)).sum(0)
-    choice_of_row = row.new_full((rows,), -1).scatter(0, row, torch.arange(experts.numel(), device=device))
-    spare, spare_before = (
-        torch.arange(rows - experts.numel(), device=device),
-        bounds[:-1] - taken.cumsum(0) + taken,
-    )
+    first = bounds[:-1, None] + in_group.cumsum(1) - in_group
+    row = (chosen * (first[:, :, None] + chosen.cumsum(2, dtype=torch.int32) - 1)).sum(0).flatten()[:choices]
+    choice_of_row = row.new_full((rows,), -1, dtype=torch.int32).scatter(0, row, arange(choices).int())
+    spare, spare_before = arange(rows - choices), bounds[:-1] - taken.cumsum(0) + taken
     padding = spare + (taken * (spare[:, None] >= spare_before)).sum(1)
-    expert_of_tile = (torch.arange(0, rows, TILE, device=device)[:, None] >= bounds[1:-1]).sum(1)
-    return Plan(row.view_as(experts), choice_of_row.int(), padding, expert_of_tile.int(), bounds.int())
+    expert_of_tile = (arange(0, rows, TILE)[:, None] >= bounds[1:-1]).sum(1)
+    return Plan(row.view_as(experts), choice_of_row, padding, expert_of_tile.int(), bounds.int())
