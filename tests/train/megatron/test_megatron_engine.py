@@ -51,7 +51,9 @@ def assert_alike(run, expected):
         assert run.metrics(name) == pytest.approx(expected.metrics(name), rel=1e-4), name
     assert (run.folder / "ledger.json").read_text() == (expected.folder / "ledger.json").read_text()
     ours, theirs = (load_model(each.folder, device="cpu").state_dict() for each in (run, expected))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+    # Where a gradient is next to zero, AdamW turns its rounding into part of a step, so a few weights stray.
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=run.study.train.lr / 3)
+    assert max((ours[name] - right).abs().mean() for name, right in theirs.items()) < 3e-6
 
 
 def stop_after(monkeypatch, number):
