@@ -122,13 +122,14 @@ def load_settings(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S
         raise UserError("\n".join(faults)) from None
 
 
-def from_options(kind: type[S], values: dict[str, Any]) -> S:
+def from_options(kind: type[S], values: dict[str, Any], **typed_as: str) -> S:
     """Check settings that were typed as options. A fault names its option, such as --max-tokens."""
     try:
         return kind.model_validate(values)
     except pydantic.ValidationError as error:
         faults = (
-            "".join(f"--{name}: ".replace("_", "-") for name in fault["loc"][:1]) + _cause(fault, kind)
+            "".join(f"--{typed_as.get(str(name), name)}: ".replace("_", "-") for name in fault["loc"][:1])
+            + _cause(fault, kind)
             for fault in error.errors()
         )
         raise UserError("\n".join(faults)) from None

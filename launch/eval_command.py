@@ -30,7 +30,7 @@ def with_options(settings: EvalSettings, tasks: Sequence[str], **options: Any) -
             dict(listed.get(name, {"name": name})) | {"source": source} if source else listed.get(name, name)
             for name, _, source in pairs
         ]
-    return from_options(EvalSettings, dict(settings) | changes)
+    return from_options(EvalSettings, dict(settings) | changes, tasks="task")
 
 
 def eval_runs(study: Study, runs: Sequence[Run], steps: Sequence[int], every: bool, out: Path | None) -> None:

@@ -226,6 +226,14 @@ def test_a_touched_or_copied_study_trains_and_tokenizes_nothing_again(bench, sma
     assert prepared("study", "data") == prepared("copy", "data") == first
 
 
+def test_hashing_a_large_source_is_announced_and_done_once(bench, monkeypatch, capfd):
+    monkeypatch.setattr(inputs, "SLOW_TO_HASH", 100)
+    bench.write("a.jsonl", bench.documents("a"))
+    for notices in (1, 0):
+        bench.prepare({"a": "a.jsonl"})
+        assert capfd.readouterr().err.count("Hashing") == notices
+
+
 def test_the_same_bytes_are_read_anew_as_another_format(bench):
     for name, expected in {"a.csv": ["one", "two"], "a.txt": ["text\none\ntwo\n"]}.items():
         (bench.folder / name).write_text("text\none\ntwo\n")

@@ -139,6 +139,14 @@ def test_a_task_named_on_the_command_line_keeps_the_studys_settings(small_study)
         3,
     )
     assert with_options(listed, ["gsm8k=org/other"]).tasks[0].shots == 1
+    with pytest.raises(UserError, match=r"^--task: unknown task 'gsm9k'"):
+        with_options(listed, ["gsm9k"])
+
+
+def test_a_blend_has_no_step(small_study, tmp_path):
+    result = moemix("export", small_study, "--blend", "--step", 4, "--out", tmp_path / "blend.txt")
+    assert result.exit_code == 2 and "the same at every step" in result.output
+    assert not (tmp_path / "blend.txt").exists()
 
 
 def test_a_trunk_is_scored_at_its_own_last_step(small_study):
