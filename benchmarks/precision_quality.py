@@ -34,6 +34,8 @@ def main() -> None:
     parser.add_argument("--simulate", action="store_true")
     arguments = parser.parse_args()
     if arguments.simulate:
+        if set(arguments.precisions) != {"fp8", "bf16"}:
+            parser.error("--simulate imitates the kernels, which have only fp8 and bf16")
         training.choose_ops = data_parallel.choose_ops = lambda device, precision, *_: SimulatedOps(precision)
     given = load_study(arguments.study, arguments.overrides)
     losses, folder = [], given.out / ("_simulated" if arguments.simulate else "_precision")

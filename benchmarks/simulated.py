@@ -50,7 +50,7 @@ class SimulatedOps(Ops):
         super().__init__(precision, ", with the kernels' rounding")
         self.fp8 = precision == "fp8"
 
-    def linear(self, x, weight):
+    def _linear(self, x, weight):
         return RoundedMatmul.apply(x, weight.master[None], [len(x)], self.fp8).bfloat16()
 
     def add_feed_forward(self, x, normed, up, down):

@@ -3,8 +3,8 @@
     python benchmarks/train_traffic.py reference|proxy fp8|bf16
 
 The real engine takes one step on tensors without values, and each operand of each launch counts once
-(twice if it is changed in place). Matmuls and attention are left out, since arithmetic bounds them,
-and so is the compiled routing, whose tensors stay in the cache.
+(twice if it is changed in place). Buffers count whole, with their padding. Left out are attention,
+the compiled routing, and matmuls, but for the router's that adds into a gradient in place.
 """
 
 import argparse
@@ -81,6 +81,7 @@ def count_step(shape, precision):
         torch.device("meta"),
         patch.object(JITFunction, "run", lambda *args, **kwargs: traffic.launch(*args, **kwargs)),
         patch.object(F, "scaled_dot_product_attention", lambda q, k, v, **_: attention(q, k, v)[0]),
+        patch.object(ops, "add_product", lambda *_: None),  # which torch 2.11 cannot take without values
         patch.object(kernel_ops, "_compiled", traffic.uncounted),
     ):
         model = Transformer(ModelConfig(preset=preset, document_mask=False), vocab, ops)

@@ -37,7 +37,7 @@ def stored_per_token(config: "ModelConfig", precision: str, kernels: str) -> int
     stored = 2 * (2 * hidden + config.qkv_width + rotated + queries + 2 * width) + 4 * config.heads + routing
     if precision == "fp8":  # each matmul's input, and the router's in bf16
         return stored + hidden + queries + rows * hidden + 4 * (2 + rows) + 2 * hidden * bool(config.experts)
-    return stored + 2 * hidden * (1 + rows + bool(config.experts))
+    return stored + 2 * 2 * hidden
 
 
 def estimate(
@@ -54,7 +54,7 @@ def estimate(
     per_pass = 4 * head + max(4 * head, head_rows(vocab) * vocab * logit)  # beside the head's gradient
     copies = 0 if precision == "fp32" else 2 * (parameters - head)  # FP8 keeps two layouts of one byte
     if kernels == "triton":
-        padding = 4 * config.expert_width + config.hidden * (1 if precision == "fp8" else 2)
+        padding = 4 * config.expert_width + config.hidden * (precision == "fp8")
         per_pass += (1 if recompute else config.layers) * config.experts * TILE * padding
     else:  # a gradient is made whole before it is added, and the mask is dense
         per_pass += 8 * config.experts * config.expert_width * config.hidden

@@ -61,7 +61,7 @@ class Ops:
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return _rms_norm(x, gain).to(x.dtype)
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def _linear(self, x: Tensor, weight: Weight) -> Tensor:
         return x @ self.matrix(weight).T
 
     def enter_attention(
@@ -73,14 +73,14 @@ class Ops:
             (low, high), cos, sin = _rms_norm(x, gain).chunk(2, -1), heads.cos, heads.sin
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
-        q, k, v = heads.split(self.linear(self.norm(x, gain), weight))
+        q, k, v = heads.split(self._linear(self.norm(x, gain), weight))
         return x, norm_rotate(q, q_gain), norm_rotate(k, k_gain), v
 
     def leave_attention(
         self, x: Tensor, attended: Tensor, weight: Weight, gain: Tensor
     ) -> tuple[Tensor, Tensor]:
         """x plus the projection of `attended` [T, H·d], and that sum's norm."""
-        x = x + self.linear(attended, weight)
+        x = x + self._linear(attended, weight)
         return x, self.norm(x, gain)
 
     def attention(self, documents: Tensor | None) -> Attend:
@@ -102,7 +102,7 @@ class Ops:
         return x.float() @ weight.master.T, x
 
     def add_feed_forward(self, x: Tensor, normed: Tensor, up: Weight, down: Weight) -> Tensor:
-        return x + self.linear(_swiglu(self.linear(normed, up)), down)
+        return x + self._linear(_swiglu(self._linear(normed, up)), down)
 
     def add_experts(
         self, x: Tensor, normed: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 Gradients = tuple[Tensor | None, ...]
 
 
-def _matmul_backward(ops: "TritonOps", weight: Weight, dy: Rows, x: Rows, plan: Plan | None = None) -> Tensor:
+def _linear_backward(ops: "TritonOps", weight: Weight, dy: Rows, x: Rows) -> Tensor:
     """Add to the weight's gradient, and return that of x."""
-    add_gradient(ops.gpu, weight, dy, x, plan)
-    return matmul(ops.gpu, dy, weight, plan, backward=True)
+    add_gradient(ops.gpu, weight, dy, x, None)
+    return matmul(ops.gpu, dy, weight, None, backward=True)
 
 
 class Norm(torch.autograd.Function):
@@ -61,7 +61,7 @@ class EnterAttention(torch.autograd.Function):
     def backward(ctx: Any, carried: Tensor, *douts: Tensor) -> Gradients:
         (weight, heads, ops), (x, gain, q_gain, k_gain, qkv, *normed) = ctx.rest, ctx.saved_tensors
         dqkv, dgains = norm_rotate_backward(ops.gpu, qkv, q_gain, k_gain, heads, douts, ops.fp8)
-        dnormed = _matmul_backward(ops, weight, dqkv, Rows(*normed))
+        dnormed = _linear_backward(ops, weight, dqkv, Rows(*normed))
         return *norm_backward(ops.gpu, x, gain, dnormed, carried), *dgains, None, None, None
 
 
@@ -83,7 +83,7 @@ class LeaveAttention(torch.autograd.Function):
         dx, dgain = norm_backward(ops.gpu, x, gain, dnormed, carried, low)
         return (
             dx,
-            _matmul_backward(ops, weight, low or Rows(dx, None), Rows(*rows))[: len(x)],
+            _linear_backward(ops, weight, low or Rows(dx, None), Rows(*rows))[: len(x)],
             dgain,
             None,
             None,
@@ -120,18 +120,20 @@ class FeedForward(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         rows = cast(normed, ops.fp8, plan)
         h = matmul(ops.gpu, rows, up, plan)
-        ctx.save_for_backward(h, gates, *rows)
+        # In bf16 the rows are made again: at a high top_k, they would cost a smaller micro-batch.
+        ctx.save_for_backward(h, gates, *(rows if ops.fp8 else (normed, None)))
         ctx.rest = plan, up, down, ops
         return combine(matmul(ops.gpu, swiglu(h, gates, plan, ops.fp8), down, plan), plan, len(x), x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (plan, up, down, ops), (h, gates, *rows) = ctx.rest, ctx.saved_tensors
+        (plan, up, down, ops), (h, gates, x, scale) = ctx.rest, ctx.saved_tensors
         drows = cast(dy, ops.fp8, plan)
         a, dh, dgates = swiglu_backward(
             h, gates, plan, ops.fp8, matmul(ops.gpu, drows, down, plan, backward=True)
         )
         add_gradient(ops.gpu, down, drows, a, plan)
         del drows, a
-        dnormed = combine(_matmul_backward(ops, up, dh, Rows(*rows), plan), plan, len(dy))
+        add_gradient(ops.gpu, up, dh, Rows(x, scale) if ops.fp8 else cast(x, False, plan), plan)
+        dnormed = combine(matmul(ops.gpu, dh, up, plan, backward=True), plan, len(dy))
         return dy, dnormed, dgates, None, None, None, None

@@ -42,7 +42,10 @@ def test_gradients_are_near_the_references(on_gpu, batch, step, errors, ops, sha
     found = step(on_gpu(ops, **SHAPES[shape]), inputs, 2, NOISE_ALONE)
     assert found[0].item() == pytest.approx(loss.item(), rel=2e-3)
     distances = errors(found[2], gradients)
-    assert max(distances.values()) < TOLERANCE[ops.precision], distances
+    # 1.5 times what the rounding alone gives at the widest shape. A head's gain is a sum that cancels.
+    limit, gain_limit = {"bf16": (0.032, 0.045), "fp8": (0.33, 0.48)}[ops.precision]
+    for name, distance in distances.items():
+        assert distance < (gain_limit if name.endswith(("q_norm", "k_norm")) else limit), distances
 
 
 def test_training_takes_short_and_changing_shapes(on_gpu, batch, step, ops):

@@ -133,14 +133,14 @@ def test_cross_entropy_over_several_blocks_of_an_odd_vocabulary():
 
 
 def test_offsets_past_2_to_the_31(monkeypatch):
-    """Each kernel's last program alone, on buffers whose other pages are never touched."""
+    """Each kernel's program for the last token alone, on buffers whose other pages are never touched."""
     torch.use_deterministic_algorithms(False)
     builder, run = interpreter.interpreter_builder, triton.JITFunction.run
 
     def last_program(kernel, *args, grid, **kwargs):
-        monkeypatch.setattr(
-            builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", (grid[0] - 1, 0, 0))
-        )
+        strides = "backward" in kernel.__name__  # then the first program steps from token 0 to the last
+        place = {"grid_idx": (0 if strides else grid[0] - 1, 0, 0), "grid_dim": (count - 1, 1, 1)}
+        monkeypatch.setattr(builder, "set_grid_idx", lambda *_: vars(builder).update(place))
         return run(kernel, *args, grid=(1,), **kwargs)
 
     monkeypatch.setattr(triton.JITFunction, "run", last_program)
@@ -155,6 +155,12 @@ def test_offsets_past_2_to_the_31(monkeypatch):
     ones = torch.ones(128)
     unturned = Heads(14, 1, torch.ones(1, 1, 1, 64), torch.zeros(1, 1, 1, 64))
     assert (heads.norm_rotate(x, ones, ones, unturned)[0][-1] == 1).all()
+    gpu, douts = matmul.Gpu(9, 1), [x.new_empty(part.shape) for part in unturned.split(x)]
+    assert (norms.norm_backward(gpu, x, torch.ones(width), x, x)[0][-1] == 2).all()
+    douts[2][-1] = 3
+    assert (
+        heads.norm_rotate_backward(gpu, x, ones, ones, unturned, douts, False)[0].data[-1, -128:] == 3
+    ).all()
     low = rows.cast(x, True)
     low.scale[:-1] = low.scale[-1]
     assert rows.transpose(low).data[-1, -1].item() == 256

@@ -49,6 +49,9 @@ def test_the_heads_gradient_whichever_of_q_k_and_v_is_largest(queries, keys):
         heads.norm_rotate_backward(GPU, qkv, q_gain, k_gain, layout, douts, fp8)[0] for fp8 in (True, False)
     )
     assert_is_fp8_of(low, exact.data)
+    by_head = [dout.transpose(1, 2).contiguous().transpose(1, 2) for dout in douts]  # as attention may give
+    found, _ = heads.norm_rotate_backward(GPU, qkv, q_gain, k_gain, layout, by_head, False)
+    assert torch.equal(found.data, exact.data)
 
 
 @few

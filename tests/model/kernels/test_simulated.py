@@ -30,3 +30,19 @@ def test_experts_round_alike_on_rows_of_very_different_sizes(interpreted, errors
         return {"y": y.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
 
     assert max(errors(run(SimulatedOps(precision)), run(TritonOps(precision, 9, 2))).values()) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_projection_rounds_alike(interpreted, errors, precision):
+    torch.manual_seed(0)
+    (x, attended, dy), master = torch.randn(3, 20, 64).bfloat16(), torch.randn(64, 64) / 8
+
+    def run(ops):
+        weight, leaf = Weight(ops, 64, 64), attended.clone().requires_grad_()
+        weight.master.data.copy_(master)
+        weight.refresh()
+        y, _ = ops.leave_attention(x, leaf, weight, torch.ones(64))
+        y.backward(dy)
+        return {"y": y.detach(), "attended": leaf.grad, "weight": weight.master.grad}
+
+    assert max(errors(run(SimulatedOps(precision)), run(TritonOps(precision, 9, 2))).values()) < 1e-4
