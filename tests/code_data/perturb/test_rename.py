@@ -1,6 +1,7 @@
 """In each case, ¤ marks the mentions that must be renamed, and ‹...› the text that must be added."""
 
 import argparse
+import ast
 import inspect
 import re
 import shutil
@@ -190,10 +191,22 @@ def test_python_s_own_symbol_tables_keep_their_shape():
         ]
         return table.get_name(), symbols, [shape(child) for child in table.get_children()]
 
+    class AsGenerators(ast.NodeTransformer):
+        """From Python 3.12 a comprehension's names are listed with its function's. A generator's are not."""
+
+        def visit(self, node):
+            node = self.generic_visit(node)
+            if isinstance(node, ast.DictComp):
+                return ast.GeneratorExp(ast.Tuple([node.key, node.value]), node.generators)
+            return ast.GeneratorExp(node.elt, node.generators) if hasattr(node, "generators") else node
+
+    def tables(code):
+        return shape(symtable.symtable(ast.unparse(AsGenerators().visit(ast.parse(code))), "code", "exec"))
+
     old = inspect.getsource(argparse)
     new = perturb_code("rename-variables", old, "python")
     assert new.count("var_") > 1000
-    assert shape(symtable.symtable(new, "new", "exec")) == shape(symtable.symtable(old, "old", "exec"))
+    assert tables(new) == tables(old)
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
