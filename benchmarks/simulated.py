@@ -57,18 +57,10 @@ class SimulatedOps(Ops):
         return x + self.swiglu_layer(normed, 1, up.master[None], down.master[None], [len(x)]).bfloat16()
 
     def add_experts(self, x, normed, experts, gates, up, down):
-        choices, counts = experts.flatten().argsort(stable=True), experts.flatten().bincount()
-        tokens, counts = (
-            choices // experts.shape[1],
-            F.pad(counts, (0, len(up.master) - len(counts))).tolist(),
-        )
-        rows = self.swiglu_layer(
-            normed.float().index_select(0, tokens),
-            gates.flatten()[choices, None],
-            up.master,
-            down.master,
-            counts,
-        )
+        choices = experts.flatten().argsort(stable=True)
+        tokens, counts = choices // experts.shape[1], experts.flatten().bincount(minlength=len(up.master))
+        rows, gates = normed.float().index_select(0, tokens), gates.flatten()[choices, None]
+        rows = self.swiglu_layer(rows, gates, up.master, down.master, counts.tolist())
         return x + rows.new_zeros(x.shape).index_add_(0, tokens, rows).bfloat16()
 
     def swiglu_layer(self, x, gates, up, down, counts):

@@ -81,13 +81,8 @@ class LeaveAttention(torch.autograd.Function):
         (weight, ops), (x, gain, *rows) = ctx.rest, ctx.saved_tensors
         low = empty_rows(len(x), len(gain), x, True) if ops.fp8 else None
         dx, dgain = norm_backward(ops.gpu, x, gain, dnormed, carried, low)
-        return (
-            dx,
-            _linear_backward(ops, weight, low or Rows(dx, None), Rows(*rows))[: len(x)],
-            dgain,
-            None,
-            None,
-        )
+        dattended = _linear_backward(ops, weight, low or Rows(dx, None), Rows(*rows))
+        return dx, dattended[: len(x)], dgain, None, None
 
 
 class RouterLogits(torch.autograd.Function):

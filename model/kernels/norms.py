@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config import NORM_EPS
 from .matmul import Gpu
-from .rows import Rows, across, empty_rows, store_row
+from .rows import Rows, empty_rows, per_row, store_row
 
 EPS = tl.constexpr(NORM_EPS)
 
@@ -34,7 +34,7 @@ def norm(x: Tensor, gain: Tensor, delta: Tensor | None = None, fp8: bool = False
     """x + delta, and its norm."""
     tokens, width = x.shape
     total, normed = None if delta is None else torch.empty_like(x), empty_rows(tokens, width, x, fp8)
-    _norm[(tokens,)](x, delta, gain, total, *normed, width, **across(width))
+    _norm[(tokens,)](x, delta, gain, total, *normed, width, **per_row(width))
     return x if total is None else total, normed
 
 

@@ -38,7 +38,7 @@ def empty_rows(count: int, width: int, like: Tensor, fp8: bool) -> Rows:
     return Rows(data, scale)
 
 
-def across(width: int) -> dict[str, int]:
+def per_row(width: int) -> dict[str, int]:
     """Launch settings for a program that holds one whole row."""
     block = triton.next_power_of_2(width)
     return {"BLOCK": block, "num_warps": min(16, max(2, block // 512))}
@@ -93,7 +93,7 @@ def cast(x: Tensor, fp8: bool, plan: Plan | None = None) -> Rows:
     out = empty_rows(len(plan.choice_of_row) if plan else tokens, width, x, fp8)
     places, top_k = ((plan.row_of_choice, plan.padding), plan.top_k) if plan else ((None, None), 1)
     _cast[(tokens + (len(plan.padding) if plan else 0),)](
-        x, *places, *out, tokens, top_k, width, **across(width)
+        x, *places, *out, tokens, top_k, width, **per_row(width)
     )
     return out
 
@@ -175,7 +175,7 @@ def swiglu(h: Tensor, gates: Tensor | None, plan: Plan | None, fp8: bool) -> Row
     """silu(gate) · value for h [R, 2F], times each row's routing gate. Padding rows come out as zero."""
     rows, width = len(h), h.shape[1] // 2
     a, choices = empty_rows(rows, width, h, fp8), plan.choice_of_row if plan else None
-    _swiglu[(rows,)](h, gates, choices, *a, None, None, None, None, width, **across(width))
+    _swiglu[(rows,)](h, gates, choices, *a, None, None, None, None, width, **per_row(width))
     return a
 
 
@@ -186,7 +186,7 @@ def swiglu_backward(
     rows, width = len(h), h.shape[1] // 2
     a, dh = empty_rows(rows, width, h, fp8), empty_rows(rows, 2 * width, h, fp8)
     choices, dgates = plan.choice_of_row if plan else None, None if gates is None else torch.empty_like(gates)
-    _swiglu[(rows,)](h, gates, choices, *a, da, *dh, dgates, width, **across(width))
+    _swiglu[(rows,)](h, gates, choices, *a, da, *dh, dgates, width, **per_row(width))
     return a, dh, dgates
 
 
@@ -207,5 +207,5 @@ def combine(y: Tensor, plan: Plan | None, tokens: int, x: Tensor | None = None) 
         return y[:tokens] if x is None else x + y[:tokens]
     width = y.shape[1]
     out = y.new_empty(tokens, width)
-    _combine[(tokens,)](y, plan.row_of_choice, x, out, plan.top_k, width, **across(width))
+    _combine[(tokens,)](y, plan.row_of_choice, x, out, plan.top_k, width, **per_row(width))
     return out

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from moemix.model.weight import Weight
 from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 triton = pytest.importorskip("triton")
@@ -38,6 +39,17 @@ def visible():
         return whole | partly & create_mask(mask.mask_mod, len(whole), 1, length, length, "cpu")
 
     return visible
+
+
+@pytest.fixture
+def weight_of():
+    def weight_of(ops, master):
+        weight = Weight(ops, *master.shape)
+        weight.master.data.copy_(master)
+        weight.refresh()
+        return weight
+
+    return weight_of
 
 
 def convert(data, source, target, rounding=None):

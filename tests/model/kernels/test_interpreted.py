@@ -40,17 +40,15 @@ def test_gradients_are_the_references(build, batch, step, errors, precision, maj
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp8", 0.1)])
-def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(errors, precision, tolerance):
+def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(weight_of, errors, precision, tolerance):
     torch.manual_seed(0)
     experts = torch.repeat_interleave(torch.tensor([127, 0, 1, 129]))[torch.randperm(257), None]
     x, dy = torch.randn(2, 257, 272).bfloat16()
     gates, masters = 0.5 + torch.rand(257, 1), (torch.randn(4, 288, 272) / 16, torch.randn(4, 272, 144) / 16)
 
     def run(ops):
-        up, down = (Weight(ops, *master.shape) for master in masters)
-        for weight, master in zip((up, down), masters, strict=True):
-            weight.master.data.copy_(master)
-            weight.refresh()
+        up, down = (weight_of(ops, master) for master in masters)
+        for weight in (up, down):
             weight.gradient().fill_(0.25)
         leaves = [x.to(ops.dtype, copy=True).requires_grad_(), gates.clone().requires_grad_()]
         y = ops.add_experts(torch.zeros_like(leaves[0]), leaves[0], experts, leaves[1], up, down)
