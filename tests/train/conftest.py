@@ -8,6 +8,7 @@ from moemix.common.errors import reported_errors
 from moemix.launch.runs import find_run
 from moemix.launch.study import load_study
 from moemix.launch.training import train_run
+from torch.distributed import TCPStore
 
 
 class Trained:
@@ -39,15 +40,15 @@ def run_of(small_study):
 
 
 def _on_ranks(count, work):
-    """Fork the ranks, with the variables that torchrun would set, and return their exit statuses."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    """Fork the ranks and host their store, as torchrun's agent does, and return their exit statuses."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
 
     def rank_main(rank):
         os.environ.update(
             TORCHELASTIC_RUN_ID="test", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port),
-            GLOO_SOCKET_IFNAME="lo", WORLD_SIZE=str(count), RANK=str(rank),
+            TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo",
+            WORLD_SIZE=str(count), RANK=str(rank),
         )  # fmt: skip
         with reported_errors():
             work()
@@ -55,9 +56,12 @@ def _on_ranks(count, work):
     ranks = [multiprocessing.get_context("fork").Process(target=rank_main, args=(n,)) for n in range(count)]
     for rank in ranks:
         rank.start()
+    # After the forks, as it starts a thread.
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     for rank in ranks:
         rank.join(120)
         rank.kill()
+    del store
     return [rank.exitcode for rank in ranks]
 
 

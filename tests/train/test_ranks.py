@@ -88,15 +88,24 @@ def test_a_rank_that_fails_alone_says_why_and_waits_for_no_other(on_ranks, monke
     assert "moemix: out of memory" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_an_error_of_all_ranks_is_printed_once_whichever_has_it_last(on_ranks, capfd, late):
+    def work():
+        with join_world("cpu") as world:
+            world.once(list)
+            time.sleep(0.5 * (world.rank == late))
+            raise UserError("no space left")
+
+    assert on_ranks(2, work) == [2, 2]
+    assert capfd.readouterr().err.count("no space left") == 1
+
+
 def test_ranks_can_join_again_for_another_run(on_ranks, monkeypatch):
     def work():
-        # Like torchrun's, this store outlives the groups.
-        store = next(torch.distributed.rendezvous("env://"))[0]
         for _ in range(2):
             time.sleep(0.3 * int(os.environ["RANK"]))
             with join_world("cpu") as world:
                 assert world.each(lambda: world.rank) == [0, 1]
-        del store
 
     assert on_ranks(2, work) == [0, 0]
 
