@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import resource
+import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from hypothesis import settings
 
 # Tests run side by side, and threads that wait for each other on a busy core are very slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
