@@ -19,7 +19,7 @@ def shell(tmp_path):
 
     def run(script, *arguments, **variables):
         command = ["bash", SCRIPTS / script, *arguments]
-        return subprocess.run(command, env=os.environ | variables | {"PATH": path}, check=True, timeout=200)
+        return subprocess.run(command, env=os.environ | variables | {"PATH": path}, timeout=200)
 
     return run
 
@@ -36,7 +36,7 @@ def test_the_torchrun_script_trains_the_demo_study(shell, small_corpus, tmp_path
     for name, source in {"code": "code", "math": "math", "prose": "prose", "code_nl": "prose"}.items():
         shutil.copy(small_corpus / f"{source}.jsonl", tmp_path / f"corpus/{name}.jsonl")
     smaller = "tokenizer.train=300", "train.tokens=21k", "train.device=cpu"
-    shell("torchrun.sh", study, "--arm", "no_code", "--seed", "1", *smaller, PROCESSES="2")
+    shell("torchrun.sh", study, "--arm", "no_code", "--seed", "1", *smaller, PROCESSES="2").check_returncode()
     run = tmp_path / "results/no_code/seed-1"
     assert json.loads((run / "ledger.json").read_text())["tokens"] == 5 * 4096
     assert len(list(run.glob("checkpoints/*/rank-*"))) == 2
@@ -44,7 +44,7 @@ def test_the_torchrun_script_trains_the_demo_study(shell, small_corpus, tmp_path
 
 def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_path):
     stand_in(tmp_path, "sbatch", f'echo "$MOEMIX_RUNS" >> {tmp_path}/runs; wc -l < {tmp_path}/calls')
-    shell("slurm.sh", small_study, "branch_at=0.5", "seeds=[0, 1, 2]", NODES="4")
+    shell("slurm.sh", small_study, "branch_at=0.5", "seeds=[0, 1, 2]", NODES="4").check_returncode()
     trunks, runs, report = (tmp_path / "calls").read_text().splitlines()
     assert "--array 1-3 --nodes 4" in trunks and "dependency" not in trunks
     assert "--dependency afterany:1 --array 1-6" in runs
@@ -56,31 +56,57 @@ def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_pat
     )
 
 
-def test_an_array_task_trains_its_run_and_requeues_after_saving(shell, small_study, tmp_path):
-    waits = f"trap 'echo saved >> {tmp_path}/calls; exit 143' TERM; echo $$ > {tmp_path}/pid"
-    stand_in(
-        tmp_path, "srun", f"{waits}; sleep 0.5; kill -USR1 $PPID; for _ in {{1..99}}; do sleep 0.1; done"
-    )
-    stand_in(tmp_path, "scancel", f"kill $(cat {tmp_path}/pid)")
-    stand_in(tmp_path, "scontrol", "echo localhost")
-    job = {
-        "JOB_ID": "7",
-        "ARRAY_JOB_ID": "7",
-        "ARRAY_TASK_ID": "3",
-        "JOB_NUM_NODES": "1",
-        "JOB_NODELIST": "x",
-        "CPUS_ON_NODE": "2",
-    }
-    variables = {f"SLURM_{name}": value for name, value in job.items()}
-    submitted = "--arm full --seed 5\n--arm full --seed 6\n--arm no_code --seed 5\n--arm no_code --seed 6"
-    shell(
-        "run.sbatch",
-        small_study,
-        "seeds=[5, 6]",
-        MOEMIX_SCRIPTS="/scripts",
-        MOEMIX_RUNS=submitted,
-        **variables,
-    )
-    _, started, *ending = (tmp_path / "calls").read_text().splitlines()
-    assert started.endswith(f"/scripts/torchrun.sh {small_study} seeds=[5, 6] --arm no_code --seed 5")
+def test_slurm_gets_nothing_of_a_study_that_cannot_run(shell, small_study, tmp_path, capfd):
+    stand_in(tmp_path, "sbatch", "echo 1")
+    assert shell("slurm.sh", small_study, "train.tokens=10M").returncode == 2
+    assert "max_epochs" in capfd.readouterr().err and not (tmp_path / "calls").exists()
+
+
+@pytest.fixture
+def array_task(shell, tmp_path):
+    """Runs task 7_3, whose step does `work`. Returns its exit status, and the calls that start or stop it."""
+
+    def run(work, limit="1:00:00", preempted="N/A"):
+        saves = f"trap 'echo saved >> {tmp_path}/calls; exit 1' TERM; echo $$ > {tmp_path}/pid"
+        stand_in(tmp_path, "srun", f"{saves}; sleep 0.5; {work}")
+        stand_in(tmp_path, "scancel", f"kill $(cat {tmp_path}/pid)")
+        stand_in(tmp_path, "scontrol", "echo localhost")
+        fields = f"declare -A job=([TimeLimit]='{limit}' [PreemptTime]='{preempted}')"
+        stand_in(tmp_path, "squeue", fields + '; printf "%-20s\\n" "${job[${!#}]}"')
+        job = {"JOB_ID": 7, "ARRAY_JOB_ID": 7, "ARRAY_TASK_ID": 3, "JOB_NUM_NODES": 1, "CPUS_ON_NODE": 2}
+        variables = {f"SLURM_{name}": str(value) for name, value in (job | {"JOB_NODELIST": "x"}).items()}
+        runs = "\n".join(f"--arm {arm} --seed {seed}" for arm in ("full", "no_code") for seed in (5, 6))
+        variables |= {"MOEMIX_SCRIPTS": "/scripts", "MOEMIX_RUNS": runs}
+        status = shell("run.sbatch", "s.yaml", "seeds=[5, 6]", **variables).returncode
+        calls = (tmp_path / "calls").read_text().splitlines()
+        return status, [call for call in calls if not call.startswith(("squeue", "scontrol show"))]
+
+    return run
+
+
+@pytest.mark.parametrize("limit", ["20:00", "1:00:00", "2-00:00:00"])
+def test_an_array_task_trains_its_run_and_requeues_after_saving(array_task, limit):
+    _, (started, *ending) = array_task("kill -USR1 $PPID; for _ in {1..99}; do sleep 0.1; done", limit)
+    assert started.endswith("/scripts/torchrun.sh s.yaml seeds=[5, 6] --arm no_code --seed 5")
     assert ending == ["scancel --signal=TERM 7_3", "saved", "scontrol requeue 7_3"]
+
+
+@pytest.mark.parametrize("limit", ["5:00", "19:00"])
+def test_under_a_short_limit_a_task_trains_on(array_task, limit):
+    status, (_, *ending) = array_task("kill -USR1 $PPID; sleep 0.3", limit)
+    assert (status, ending) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("work", "preempted", "expected"),
+    [
+        ("kill $$", "2027-01-02T19:33:53", (1, ["saved", "scontrol requeue 7_3"])),
+        ("exit 0", "2027-01-02T19:33:53", (0, [])),  # finished within its grace time
+        ("kill $PPID $$", "2027-01-02T19:33:53", (143, ["saved"])),  # Slurm ends the job, and decides
+        ("exit 3", "N/A", (3, [])),
+        ("exit 3", "", (3, [])),  # the controller does not answer
+    ],
+)
+def test_a_task_that_ends_early_requeues_only_if_it_was_preempted(array_task, work, preempted, expected):
+    status, (_, *ending) = array_task(work, preempted=preempted)
+    assert (status, ending) == expected
