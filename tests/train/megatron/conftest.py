@@ -48,6 +48,8 @@ def cpu_megatron(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "type", lambda x, *to: kind(x, *to) if to else kind(x).replace(".", ".cuda.")
     )
+    with torch.device("cpu"):  # which lists the factories once, and must not list their stand-ins
+        torch.empty(())
     for name in ("zeros", "ones", "empty", "tensor"):
         monkeypatch.setattr(torch, name, _on_the_cpu(getattr(torch, name)))
     with torch.compiler.set_stance("force_eager"):
