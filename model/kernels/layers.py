@@ -102,7 +102,7 @@ class RouterLogits(torch.autograd.Function):
 
 
 class FeedForward(torch.autograd.Function):
-    """The experts, or without a plan a dense layer.
+    """The up projection of the experts, or without a plan of a dense layer, and the whole backward pass.
 
     The gates are applied before the down projection, and SwiGLU is made again going backward,
     so only the up projection and its input are stored.
@@ -112,16 +112,18 @@ class FeedForward(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, normed: Tensor, gates: Tensor | None, plan: Plan | None, up: Weight,
         down: Weight, ops: "TritonOps",
-    ) -> Tensor:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         rows = cast(normed, ops.fp8, plan)
         h = matmul(ops.gpu, rows, up, plan)
         # In bf16 the rows are made again: at a high top_k, they would cost a smaller micro-batch.
         ctx.save_for_backward(h, gates, *(rows if ops.fp8 else (normed, None)))
         ctx.rest = plan, up, down, ops
-        return combine(matmul(ops.gpu, swiglu(h, gates, plan, ops.fp8), down, plan), plan, len(x), x)
+        ctx.mark_non_differentiable(h)
+        ctx.set_materialize_grads(False)
+        return x.view_as(x), h
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
+    def backward(ctx: Any, dy: Tensor, _: None) -> Gradients:
         (plan, up, down, ops), (h, gates, x, scale) = ctx.rest, ctx.saved_tensors
         drows = cast(dy, ops.fp8, plan)
         a, dh, dgates = swiglu_backward(
@@ -132,3 +134,26 @@ class FeedForward(torch.autograd.Function):
         add_gradient(ops.gpu, up, dh, Rows(x, scale) if ops.fp8 else cast(x, False, plan), plan)
         dnormed = combine(matmul(ops.gpu, dh, up, plan, backward=True), plan, len(dy))
         return dy, dnormed, dgates, None, None, None, None
+
+
+class AddDownProjection(torch.autograd.Function):
+    """The rest of FeedForward's forward pass. Recomputation ends at the last tensor stored, so skips this."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, h: Tensor, gates: Tensor | None, plan: Plan | None, down: Weight,
+        ops: "TritonOps",
+    ) -> Tensor:  # fmt: skip
+        return combine(matmul(ops.gpu, swiglu(h, gates, plan, ops.fp8), down, plan), plan, len(x), x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        return dy, None, None, None, None, None
+
+
+def add_feed_forward(
+    x: Tensor, normed: Tensor, gates: Tensor | None, plan: Plan | None, up: Weight, down: Weight,
+    ops: "TritonOps",
+) -> Tensor:  # fmt: skip
+    x, h = FeedForward.apply(x, normed, gates, plan, up, down, ops)
+    return AddDownProjection.apply(x, h, gates, plan, down, ops)

@@ -95,13 +95,13 @@ class TritonOps(Ops):
         return layers.RouterLogits.apply(x, weight, self)
 
     def add_feed_forward(self, x: Tensor, normed: Tensor, up: Weight, down: Weight) -> Tensor:
-        return layers.FeedForward.apply(x, normed, None, None, up, down, self)
+        return layers.add_feed_forward(x, normed, None, None, up, down, self)
 
     def add_experts(
         self, x: Tensor, normed: Tensor, experts: Tensor, gates: Tensor, up: Weight, down: Weight
     ) -> Tensor:
         plan = self.fused(make_plan)(experts, len(up.master))
-        return layers.FeedForward.apply(x, normed, gates.contiguous(), plan, up, down, self)
+        return layers.add_feed_forward(x, normed, gates.contiguous(), plan, up, down, self)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         return cross_entropy(logits, targets, vocab)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import Counter
 
 import pytest
 import torch
@@ -87,6 +88,18 @@ def test_a_step_needs_no_host(on_meta, precision, changes):
         with pytest.raises(RuntimeError):
             torch.ones(1, device="meta").item()
     assert "_matmul" in on_meta
+
+
+@pytest.mark.parametrize(("precision", "experts"), [("fp8", 8), ("bf16", 8), ("fp8", 0)])
+def test_recomputation_ends_before_the_down_projection(on_meta, precision, experts):
+    def launches(recompute):
+        run = meta_step(TritonOps(precision, 9, 132), length=300, recompute=recompute, experts=experts)
+        on_meta.clear()
+        run()
+        return Counter(on_meta)
+
+    again = launches(True) - launches(False)
+    assert again["_norm"] == 2 and again["_swiglu"] == again["_combine"] == 0
 
 
 def test_routing_compiles_whole_and_once(build, batch, step):
