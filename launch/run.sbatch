@@ -10,16 +10,23 @@
 set -euo pipefail
 
 task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID  # one task's SLURM_JOB_ID names the whole array
-field() { squeue --noheader --jobs "$task" --Format "$1" | xargs; }
-save_and_requeue() {
-    scancel --signal=TERM "$task"  # reaches the task's steps, and not this script
+unset "${!SQUEUE_@}" "${!SCANCEL_@}"  # a user's filters could hide it
+
+patiently() {  # calls to a busy controller time out
+    for _ in {1..10}; do "$@" && return; sleep 2; done
+    return 1
+}
+preempted() { [[ $(patiently squeue --noheader --jobs "$task" --Format PreemptTime) =~ [0-9] ]]; }
+on_warning() {
+    warned=1
+    # Under a short limit it comes so soon that the task could requeue for ever without a step.
+    ((SECONDS >= 480)) || preempted || return 0
+    patiently scancel --signal=TERM "$task" || true  # reaches the task's steps, and not this script
     wait
-    scontrol requeue "$task"
+    patiently scontrol requeue "$task"
     exit
 }
-# Under a limit of less than 20 minutes the signal comes too soon: the task could requeue for ever without a step.
-trap '' USR1
-[[ $(field TimeLimit) =~ ^1?[0-9]:..$ ]] || trap save_and_requeue USR1
+trap on_warning USR1
 trap 'wait; exit 143' TERM  # Slurm is ending the job, and the ranks get it too
 
 read -ra run < <(sed -n "${SLURM_ARRAY_TASK_ID}p" <<< "$MOEMIX_RUNS")
@@ -28,9 +35,13 @@ HEAD=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p):$((20000 + SLU
 export HEAD
 
 srun --cpus-per-task "$SLURM_CPUS_ON_NODE" "$MOEMIX_SCRIPTS/torchrun.sh" "$@" "${run[@]}" &
-wait $! || {
-    status=$?
-    # Slurm takes a pre-empted job that exits within its grace time as failed, and does not requeue it.
-    case $(field PreemptTime) in N/A | "") ;; *) scontrol requeue "$task" ;; esac
-    exit "$status"
-}
+step=$! warned=1
+while ((warned)); do  # a signal ends `wait` early
+    warned=0 status=0
+    wait "$step" || status=$?
+done
+# Slurm 22.05 takes a pre-empted job that exits within its grace time as failed, and does not requeue it.
+if ((status)) && preempted; then
+    patiently scontrol requeue "$task"
+fi
+exit "$status"

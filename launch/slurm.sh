@@ -8,7 +8,7 @@ set -euo pipefail
 
 MOEMIX_SCRIPTS=$(cd "$(dirname "$0")" && pwd)  # Slurm runs a copy of the job's script, elsewhere
 export MOEMIX_SCRIPTS
-moemix plan "$@"  # refuse now what each task would refuse after its wait in the queue
+moemix plan "$@"  # so that bad settings or too little data show now, and not after the queue
 after=()
 for list in --trunks ""; do
     runs=$(moemix runs ${list:+"$list"} "$@")  # now, as the study may gain arms while its tasks are queued

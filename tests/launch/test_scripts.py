@@ -56,7 +56,7 @@ def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_pat
     )
 
 
-def test_slurm_gets_nothing_of_a_study_that_cannot_run(shell, small_study, tmp_path, capfd):
+def test_slurm_gets_nothing_of_a_study_with_too_little_data(shell, small_study, tmp_path, capfd):
     stand_in(tmp_path, "sbatch", "echo 1")
     assert shell("slurm.sh", small_study, "train.tokens=10M").returncode == 2
     assert "max_epochs" in capfd.readouterr().err and not (tmp_path / "calls").exists()
@@ -66,17 +66,18 @@ def test_slurm_gets_nothing_of_a_study_that_cannot_run(shell, small_study, tmp_p
 def array_task(shell, tmp_path):
     """Runs task 7_3, whose step does `work`. Returns its exit status, and the calls that start or stop it."""
 
-    def run(work, limit="1:00:00", preempted="N/A"):
+    def run(work, seconds=3000, preempted="N/A", busy=False):
         saves = f"trap 'echo saved >> {tmp_path}/calls; exit 1' TERM; echo $$ > {tmp_path}/pid"
+        times_out = '[[ -e "$0.tried" ]] || { touch "$0.tried"; exit 1; }; ' * busy
         stand_in(tmp_path, "srun", f"{saves}; sleep 0.5; {work}")
-        stand_in(tmp_path, "scancel", f"kill $(cat {tmp_path}/pid)")
-        stand_in(tmp_path, "scontrol", "echo localhost")
-        fields = f"declare -A job=([TimeLimit]='{limit}' [PreemptTime]='{preempted}')"
-        stand_in(tmp_path, "squeue", fields + '; printf "%-20s\\n" "${job[${!#}]}"')
+        stand_in(tmp_path, "scancel", f"{times_out}kill $(cat {tmp_path}/pid)")
+        stand_in(tmp_path, "scontrol", f"[[ $1 == show ]] && exec echo localhost; {times_out}true")
+        stand_in(tmp_path, "squeue", f'{times_out}[[ $SQUEUE_STATES ]] || printf "%-20s\\n" {preempted}')
         job = {"JOB_ID": 7, "ARRAY_JOB_ID": 7, "ARRAY_TASK_ID": 3, "JOB_NUM_NODES": 1, "CPUS_ON_NODE": 2}
         variables = {f"SLURM_{name}": str(value) for name, value in (job | {"JOB_NODELIST": "x"}).items()}
         runs = "\n".join(f"--arm {arm} --seed {seed}" for arm in ("full", "no_code") for seed in (5, 6))
-        variables |= {"MOEMIX_SCRIPTS": "/scripts", "MOEMIX_RUNS": runs}
+        variables |= {"MOEMIX_SCRIPTS": "/scripts", "MOEMIX_RUNS": runs, "SQUEUE_STATES": "PENDING"}
+        variables["SECONDS"] = str(seconds)  # bash counts on from it
         status = shell("run.sbatch", "s.yaml", "seeds=[5, 6]", **variables).returncode
         calls = (tmp_path / "calls").read_text().splitlines()
         return status, [call for call in calls if not call.startswith(("squeue", "scontrol show"))]
@@ -84,27 +85,35 @@ def array_task(shell, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("limit", ["20:00", "1:00:00", "2-00:00:00"])
-def test_an_array_task_trains_its_run_and_requeues_after_saving(array_task, limit):
-    _, (started, *ending) = array_task("kill -USR1 $PPID; for _ in {1..99}; do sleep 0.1; done", limit)
+WARNED = "kill -USR1 $PPID; for _ in {1..300}; do sleep 0.1; done"
+STOP, REQUEUE, AT_NOON = "scancel --signal=TERM 7_3", "scontrol requeue 7_3", "2027-01-02T12:00:00"
+
+
+@pytest.mark.parametrize(("seconds", "preempted"), [(540, "N/A"), (0, AT_NOON)])
+def test_an_array_task_trains_its_run_and_requeues_after_saving(array_task, seconds, preempted):
+    _, (started, *ending) = array_task(WARNED, seconds, preempted)
     assert started.endswith("/scripts/torchrun.sh s.yaml seeds=[5, 6] --arm no_code --seed 5")
-    assert ending == ["scancel --signal=TERM 7_3", "saved", "scontrol requeue 7_3"]
+    assert ending == [STOP, "saved", REQUEUE]
 
 
-@pytest.mark.parametrize("limit", ["5:00", "19:00"])
-def test_under_a_short_limit_a_task_trains_on(array_task, limit):
-    status, (_, *ending) = array_task("kill -USR1 $PPID; sleep 0.3", limit)
-    assert (status, ending) == (0, [])
+def test_a_busy_controller_is_asked_again(array_task):
+    _, (_, *ending) = array_task(WARNED, 0, AT_NOON, busy=True)
+    assert ending == [STOP, STOP, "saved", REQUEUE, REQUEUE]
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_under_a_short_limit_a_task_trains_on(array_task, code):
+    status, (_, *ending) = array_task(f"kill -USR1 $PPID; sleep 1; exit {code}", seconds=0)
+    assert (status, ending) == (code, [])
 
 
 @pytest.mark.parametrize(
     ("work", "preempted", "expected"),
     [
-        ("kill $$", "2027-01-02T19:33:53", (1, ["saved", "scontrol requeue 7_3"])),
-        ("exit 0", "2027-01-02T19:33:53", (0, [])),  # finished within its grace time
-        ("kill $PPID $$", "2027-01-02T19:33:53", (143, ["saved"])),  # Slurm ends the job, and decides
+        ("kill $$", AT_NOON, (1, ["saved", REQUEUE])),
+        ("exit 0", AT_NOON, (0, [])),  # finished within its grace time
+        ("kill $PPID $$", AT_NOON, (143, ["saved"])),  # Slurm ends the job, and decides
         ("exit 3", "N/A", (3, [])),
-        ("exit 3", "", (3, [])),  # the controller does not answer
     ],
 )
 def test_a_task_that_ends_early_requeues_only_if_it_was_preempted(array_task, work, preempted, expected):
