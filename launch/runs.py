@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..common.errors import UserError
 from ..common.settings import suggest
 from ..data_mix.mixture import Mixture
-from ..train.record import Record, State
+from ..train.record import Record, State, saved_steps
 from .plan import StudyData
 from .study import Study
 
@@ -67,6 +67,12 @@ def find_run(study: Study, arm: str | None = None, seed: int | None = None, mode
 
 def last_step(study: Study, run: Run) -> int:
     return study.branch_step if run.arm == TRUNK else study.train.steps
+
+
+def saved_step(study: Study, run: Run) -> int:
+    """The step of a run's last checkpoint, or else of its trunk's, or else 0."""
+    trunk = saved_steps(Run.of(study, run.model, TRUNK, run.seed).folder) if study.branch_step else []
+    return max(saved_steps(run.folder) or trunk, default=0)
 
 
 def run_mixture(data: StudyData, run: Run) -> Mixture:

@@ -1,4 +1,4 @@
-"""`study`, `train`, `runs`, `export` and `demo`."""
+"""`study`, `train`, `runs`, `saved`, `export` and `demo`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -60,6 +60,22 @@ def runs(
 
     for run in study_runs(load_study(file, overrides), trunks):
         print(*run.arguments)
+
+
+@app.command()
+def saved(
+    file: StudyFile,
+    overrides: Overrides = None,
+    arm: ArmOption = None,
+    seed: SeedOption = None,
+    model: ModelOption = None,
+) -> None:
+    """Print the step of a run's last checkpoint, or else of its trunk's, or else 0."""
+    from ..runs import find_run, saved_step
+    from ..study import load_study
+
+    loaded = load_study(file, overrides)
+    print(saved_step(loaded, find_run(loaded, arm, seed, model)))
 
 
 @app.command()

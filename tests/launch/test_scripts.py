@@ -42,7 +42,7 @@ def test_the_torchrun_script_trains_the_demo_study(shell, small_corpus, tmp_path
     assert len(list(run.glob("checkpoints/*/rank-*"))) == 2
 
 
-def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_path):
+def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_path, capfd):
     stand_in(tmp_path, "sbatch", f'echo "$MOEMIX_RUNS" >> {tmp_path}/runs; wc -l < {tmp_path}/calls')
     shell("slurm.sh", small_study, "branch_at=0.5", "seeds=[0, 1, 2]", NODES="4").check_returncode()
     trunks, runs, report = (tmp_path / "calls").read_text().splitlines()
@@ -54,6 +54,7 @@ def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_pat
         "afterany:2" in report
         and f"moemix report '{small_study}' 'branch_at=0.5' 'seeds=[0, 1, 2]'" in report
     )
+    assert capfd.readouterr().out.endswith("scancel 3 2 1\n")
 
 
 def test_slurm_gets_nothing_of_a_study_with_too_little_data(shell, small_study, tmp_path, capfd):
@@ -70,6 +71,7 @@ def array_task(shell, tmp_path):
         saves = f"trap 'echo saved >> {tmp_path}/calls; exit 1' TERM; echo $$ > {tmp_path}/pid"
         times_out = '[[ -e "$0.tried" ]] || { touch "$0.tried"; exit 1; }; ' * busy
         stand_in(tmp_path, "srun", f"{saves}; sleep 0.5; {work}")
+        stand_in(tmp_path, "moemix", f"grep -x saved {tmp_path}/calls | wc -l")
         stand_in(tmp_path, "scancel", f"{times_out}kill $(cat {tmp_path}/pid)")
         stand_in(tmp_path, "scontrol", f"[[ $1 == show ]] && exec echo localhost; {times_out}true")
         stand_in(tmp_path, "squeue", f'{times_out}[[ $SQUEUE_STATES ]] || printf "%-20s\\n" {preempted}')
@@ -80,7 +82,7 @@ def array_task(shell, tmp_path):
         variables["SECONDS"] = str(seconds)  # bash counts on from it
         status = shell("run.sbatch", "s.yaml", "seeds=[5, 6]", **variables).returncode
         calls = (tmp_path / "calls").read_text().splitlines()
-        return status, [call for call in calls if not call.startswith(("squeue", "scontrol show"))]
+        return status, [call for call in calls if not call.startswith(("squeue", "scontrol show", "moemix"))]
 
     return run
 
@@ -94,6 +96,12 @@ def test_an_array_task_trains_its_run_and_requeues_after_saving(array_task, seco
     _, (started, *ending) = array_task(WARNED, seconds, preempted)
     assert started.endswith("/scripts/torchrun.sh s.yaml seeds=[5, 6] --arm no_code --seed 5")
     assert ending == [STOP, "saved", REQUEUE]
+
+
+@pytest.mark.parametrize(("preempted", "expected"), [("N/A", (1, [STOP])), (AT_NOON, (0, [STOP, REQUEUE]))])
+def test_a_task_that_saved_nothing_requeues_only_if_it_was_preempted(array_task, preempted, expected):
+    status, (_, *ending) = array_task(f"trap 'exit 1' TERM; {WARNED}", preempted=preempted)
+    assert (status, ending) == expected
 
 
 def test_a_busy_controller_is_asked_again(array_task):
@@ -113,6 +121,7 @@ def test_under_a_short_limit_a_task_trains_on(array_task, code):
         ("kill $$", AT_NOON, (1, ["saved", REQUEUE])),
         ("exit 0", AT_NOON, (0, [])),  # finished within its grace time
         ("kill $PPID $$", AT_NOON, (143, ["saved"])),  # Slurm ends the job, and decides
+        ("kill $PPID; sleep 0.5; kill -USR1 $PPID; sleep 0.5; kill $$", "N/A", (143, ["saved"])),
         ("exit 3", "N/A", (3, [])),
     ],
 )
