@@ -123,7 +123,8 @@ class FeedForward(torch.autograd.Function):
         return x.view_as(x), h
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, _: None) -> Gradients:
+    def backward(ctx: Any, dy: Tensor, unused: None) -> Gradients:
+        assert unused is None  # zeros in its place would cost a pass over memory
         (plan, up, down, ops), (h, gates, x, scale) = ctx.rest, ctx.saved_tensors
         drows = cast(dy, ops.fp8, plan)
         a, dh, dgates = swiglu_backward(
