@@ -2,13 +2,14 @@
 
     python benchmarks/precision_quality.py STUDY.yaml [key=value ...] [--precisions fp8 bf16] [--simulate]
 
-Runs go to OUT/_precision/ (or OUT/_simulated/), and are resumed or reused.
+Runs go to OUT/_precision/ (or OUT/_simulated/), and are resumed or reused. The study's tasks are left out.
 With --simulate, a CPU trains with the kernels' rounding.
 """
 
 import argparse
 
 import numpy as np
+from moemix.common.errors import UserError, reported_errors
 from moemix.launch import training
 from moemix.launch.evaluation import evaluate_run
 from moemix.launch.plan import prepare_study
@@ -32,16 +33,23 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--precisions", nargs=2, default=["fp8", "bf16"], metavar=("TRIED", "REFERENCE"))
     parser.add_argument("--simulate", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if arguments.simulate:
         if set(arguments.precisions) != {"fp8", "bf16"}:
             parser.error("--simulate imitates the kernels, which have only fp8 and bf16")
         training.choose_ops = data_parallel.choose_ops = lambda device, precision, *_: SimulatedOps(precision)
     given = load_study(arguments.study, arguments.overrides)
+    if len(given.seeds) < 2:
+        raise UserError(f"{arguments.study}: an interval needs two or more seeds")
     losses, folder = [], given.out / ("_simulated" if arguments.simulate else "_precision")
-    for precision in arguments.precisions:
-        places = [f"out={folder / precision}", f"data={given.data_folder}"]
-        study = load_study(arguments.study, [*arguments.overrides, *places, f"train.precision={precision}"])
+    shared = [*arguments.overrides, f"data={given.data_folder}", "eval.tasks=[]", "primary=[]"]
+    studies = {
+        name: load_study(arguments.study, [*shared, f"out={folder / name}", f"train.precision={name}"])
+        for name in arguments.precisions
+    }
+    if len(studies) < 2:
+        parser.error("--precisions: name two that differ")
+    for precision, study in studies.items():
         losses.append(np.array([held_out_bits(study, seed) for seed in study.seeds]))
         print(f"{precision}: {losses[-1].round(4)} bits per byte")
     changes = losses[0] / losses[1] - 1
@@ -51,4 +59,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reported_errors():
+        main()
