@@ -11,6 +11,7 @@ Each system has a process of its own. The peer needs: pip install torchtitan==0.
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -18,20 +19,27 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
+
+from moemix.common.errors import UserError, reported_errors
 
 BEGAN = time.perf_counter()
 
 # model, vocabulary, sequence, sequences a step, the peers' micro-batch, steps
 SHAPES = {
-    "reference": ("paper-16e", 50_304, 4096, 64, 4, 6),
-    "proxy": ("proxy", 50_304, 2048, 128, 32, 10),
+    "reference": ("paper-16e", 50_304, 4096, 64, 4, 8),
+    "proxy": ("proxy", 50_304, 2048, 128, 32, 16),
     "tiny": ("tiny", 4096, 256, 32, 32, 24),
 }
-SETTLING_STEPS = 2
+SETTLING_STEPS = 3  # two that compile and tune, and one that captures a CUDA graph
+TEXT_VOCAB = 2048
 PRECISIONS = ("fp8", "bf16", "fp32")
+PEERS = ("torchtitan", "transformers")
+OUT_OF_MEMORY = 3  # a peer's exit status
 
 
 def open_study(arguments: argparse.Namespace, system: str):
@@ -40,11 +48,13 @@ def open_study(arguments: argparse.Namespace, system: str):
 
     model, _, seq_len, batch_size, _, steps = SHAPES[arguments.shape]
     train = {"seq_len": seq_len, "batch_size": batch_size, "tokens": steps * batch_size * seq_len, "lr": 5e-5}
-    train |= {"routing_warmup_steps": 0, "precision": system if system in PRECISIONS else "auto"}
-    settings = [f"model={model}", "model.document_mask=false", f"train={json.dumps(train)}", "branch_at="]
-    settings += ["engine=megatron"] * (system == "megatron")
-    places = [f"out={system}", "data=data", "tokenizer.train=2048"]
-    return load_study(write_demo(arguments.folder), [*settings, *places, *arguments.overrides])
+    train |= {"routing_warmup_steps": 0}
+    usual = [f"model={model}", "model.document_mask=false", f"train={json.dumps(train)}", "branch_at="]
+    # No override may make a row other than its name says.
+    fixed = [f"out={system}", "data=data", f"tokenizer.train={TEXT_VOCAB}"]
+    fixed += ["engine=megatron" if system == "megatron" else "engine=builtin"]
+    fixed += [f"train.precision={system}"] * (system in PRECISIONS)
+    return load_study(write_demo(arguments.folder), [*usual, *arguments.overrides, *fixed])
 
 
 def measure(arguments: argparse.Namespace, system: str) -> dict:
@@ -54,32 +64,46 @@ def measure(arguments: argparse.Namespace, system: str) -> dict:
     from moemix.launch.training import make_engine, make_job
     from moemix.train.monitor import peak_flops
     from moemix.train.world import join_world
-    from train_peers import peer_steps
 
     study = open_study(arguments, system)
-    _, usual_vocab, *_, micro_batch, _ = SHAPES[arguments.shape]
-    vocab = arguments.vocab or usual_vocab
-    settings = study.train
+    settings, vocab = study.train, arguments.vocab
     with join_world(settings.device) as world:
         job = make_job(study, prepare_study(study), find_run(study), world)
-        if system in (*PRECISIONS, "megatron"):
-            engine = make_engine(study, find_run(study), vocab, world)
-            result = measure_ours(job, engine, world, arguments.profile)
+        if system in PEERS:
+            result = measure_peer(system, study.model, job, world, arguments)
         else:
-            rows = settings.batch_size
-            batches = [job.feed.rows(step * rows, rows)[0] for step in range(settings.steps)]
-            ends = timed(peer_steps(system, study.model, vocab, batches, micro_batch, world.device))
-            result = {"tokens_per_s": rate(ends, settings.step_tokens), "first_step_s": ends[0] - BEGAN}
+            engine = make_engine(study, find_run(study), vocab, world)
+            result, taken = measure_ours(job, engine, world, arguments.profile)
+            result["masked"] = study.model.document_mask
         on_gpu = world.device.type == "cuda"
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(0).ru_maxrss * 1024
+        if system in PRECISIONS:
+            bare = speed(bare_seconds(engine, taken, world.device), settings.step_tokens)
+            result["loop_overhead"] = 1 - result["tokens_per_s"] / bare["tokens_per_s"]
         flops = result["tokens_per_s"] * study.model.flops_per_token(vocab, settings.seq_len)
-        return {"system": system, "device": world.description, **result} | {
-            "mfu": flops / peak_flops(world.device),
-            "peak_gib": peak / 2**30,
-        }
+        return {"system": system, **result, "mfu": flops / peak_flops(world.device), "peak_gib": peak / 2**30}
 
 
-def measure_ours(job, engine, world, profile: bool) -> dict:
+def measure_peer(system: str, config, job, world, arguments: argparse.Namespace) -> dict:
+    import torch
+    from train_peers import peer_steps
+
+    rows, micro_batch = job.settings.batch_size, arguments.peer_micro_batch
+    batches = [job.feed.rows(step * rows, rows)[0] for step in range(job.settings.steps)]
+    steps = peer_steps(system, config, arguments.vocab, batches, micro_batch, world.device)
+    start_up = time.perf_counter() - BEGAN
+    try:
+        seconds = timed(steps, world.device)
+    except torch.OutOfMemoryError:
+        sys.exit(OUT_OF_MEMORY)
+    return speed(seconds, job.settings.step_tokens) | {
+        "first_step_s": start_up + seconds[0],
+        "engine": f"{world.description}, micro-batch {min(micro_batch, rows)}",
+    }
+
+
+def measure_ours(job, engine, world, profile: bool) -> tuple[dict, list]:
+    """The figures, and the steps that were taken."""
     import torch
     from moemix.train.loop import train
 
@@ -93,77 +117,121 @@ def measure_ours(job, engine, world, profile: bool) -> dict:
         taken.append(step)
         return result
 
-    engine.step, engine.save = watched, lambda: lambda _: []
-    train(replace(job, make_engine=lambda: engine), world)
-    lines = (job.record.folder / "metrics.jsonl").read_text().splitlines()
-    whole = median(json.loads(line)["tokens_per_s"] for line in lines[SETTLING_STEPS:-1])
-    # The same batches again, with no loader and no logs.
-    bare = rate(timed(take(step) for step in taken), job.settings.step_tokens)
+    with patch.multiple(engine, step=watched, save=lambda: lambda _: []):
+        train(replace(job, make_engine=lambda: engine), world)
     if profile:
         with torch.profiler.profile() as trace:
             take(taken[0])[1].item()
         order = f"self_{'device' if world.device.type == 'cuda' else 'cpu'}_time_total"
         print(trace.key_averages().table(sort_by=order, row_limit=30), file=sys.stderr)
-    return {"tokens_per_s": whole, "first_step_s": first_step_s[0], "loop_overhead": 1 - whole / bare}
+    tokens, lines = job.settings.step_tokens, (job.record.folder / "metrics.jsonl").read_text().splitlines()
+    figures = speed([tokens / json.loads(line)["tokens_per_s"] for line in lines], tokens)
+    return figures | {"first_step_s": first_step_s[0], "engine": engine.description}, taken
 
 
-def timed(steps: Iterator) -> list[float]:
-    """When each step ended."""
-    import torch
+def bare_seconds(engine, steps: list, device) -> list[float]:
+    """The same steps again with no loader, logs or statistics.
 
-    ends = []
-    for _ in steps:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-    return ends
+    The router's sums are left unused, which drops them wherever routing is compiled.
+    """
+    from moemix.model import network, router
+    from moemix.model.stats import Totals
+
+    totals, route = Totals(*(total.clone() for total in engine.step(steps[0])[0])), router.route
+    if engine.graph:
+        engine.graph.kind = None  # so that it captures again
+    with (
+        patch.object(network, "tally", lambda *_: totals),
+        patch.object(router, "route", lambda *given: router.Route(*route(*given)[:3])),
+    ):
+        return timed(map(engine.step, steps), device)
 
 
-def rate(ends: list[float], step_tokens: int) -> float:
-    return step_tokens / median(end - start for start, end in pairwise(ends[SETTLING_STEPS - 1 :]))
+def timed(steps: Iterator, device) -> list[float]:
+    """Each step's seconds, taken as the loop takes them: without making the host wait for the device."""
+    from moemix.train.monitor import Moment
+
+    moments = [Moment(device), *(Moment(device) for _ in steps)]
+    return [end.since(start) for start, end in pairwise(moments)]
+
+
+def speed(seconds: list[float], step_tokens: int) -> dict:
+    settled = seconds[SETTLING_STEPS:]
+    usual = median(settled)
+    return {"tokens_per_s": step_tokens / usual, "spread": (max(settled) - min(settled)) / usual}
+
+
+def in_own_process(arguments: argparse.Namespace, system: str, micro_batch: int) -> dict | None:
+    caches = () if arguments.warm else ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+    cold = {name: str(arguments.folder / f"{name}-{system}-{micro_batch}") for name in caches}
+    command = [sys.executable, *sys.argv, "--only", system, "--folder", str(arguments.folder)]
+    command += ["--peer-micro-batch", str(micro_batch)]
+    child = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | cold)
+    if child.returncode == OUT_OF_MEMORY:
+        print(f"{system} ran out of memory at micro-batch {micro_batch}", file=sys.stderr)
+        return in_own_process(arguments, system, micro_batch // 2) if micro_batch > 1 else None
+    return None if child.returncode else json.loads(child.stdout.splitlines()[-1])
+
+
+def describe(row: dict) -> str:
+    notes = [f"{ratio:.2f}x {peer}" for peer, ratio in row["ratios"].items() if peer != row["system"]]
+    if "loop_overhead" in row:
+        notes.append(f"loader, logs and statistics {row['loop_overhead']:.1%}")
+    lines = [
+        f"{row['system']:12} {row['tokens_per_s']:9,.0f} tokens/s  MFU {row['mfu']:5.1%}  "
+        f"{row['peak_gib']:5.1f} GiB  first step {row['first_step_s']:5.1f} s  {', '.join(notes)}",
+        f"{row['engine']}; steps differ by up to {row['spread']:.1%}",
+    ]
+    if row.get("masked"):
+        lines.append("not like for like: the peers and MFU count attention that the document mask skips")
+    return f"\n{'':13}".join(lines)
 
 
 def compare(arguments: argparse.Namespace) -> None:
     import torch
     from moemix.launch.plan import prepare_study
 
-    prepare_study(open_study(arguments, "prepared"))
-    usual = ["fp8", "bf16", "megatron", "torchtitan"] if torch.cuda.device_count() else ["fp32"]
-    results = []
-    for system in arguments.systems or [*usual, "transformers"]:
-        command = [sys.executable, *sys.argv, "--only", system, "--folder", str(arguments.folder)]
-        child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        if child.returncode:
-            print(f"{system} failed, and is left out", file=sys.stderr)
-        else:
-            results.append(json.loads(child.stdout.splitlines()[-1]))
+    usual = ["fp8", "bf16", *PEERS] if torch.cuda.device_count() else ["fp32", "transformers"]
+    systems, study = arguments.systems or usual, open_study(arguments, "prepared")
+    if missing := [name for name in systems if name not in PRECISIONS and not find_spec(name)]:
+        raise UserError(f"{missing[0]} is not installed. Install it (see --help), or choose --systems")
+    if study.train.steps < SETTLING_STEPS + 2:
+        raise UserError(f"train.tokens gives {study.train.steps} steps; timing needs {SETTLING_STEPS + 2}")
+    prepare_study(study)
+    rows = {system: in_own_process(arguments, system, arguments.peer_micro_batch) for system in systems}
+    results, failed = [row for row in rows.values() if row], [name for name in rows if not rows[name]]
     peers = {row["system"]: row["tokens_per_s"] for row in results if row["system"] not in PRECISIONS}
     for row in results:
-        row["ratios"] = {peer: row["tokens_per_s"] / speed for peer, speed in peers.items()}
-        notes = [f"{ratio:.2f}x {peer}" for peer, ratio in row["ratios"].items() if peer != row["system"]]
-        notes += [f"loader and logs {row['loop_overhead']:.1%}"] if "loop_overhead" in row else []
-        print(
-            f"{row['system']:12} {row['tokens_per_s']:9,.0f} tokens/s  MFU {row['mfu']:5.1%}  "
-            f"{row['peak_gib']:5.1f} GiB  first step {row['first_step_s']:5.1f} s  {', '.join(notes)}"
-        )
+        row["ratios"] = {peer: row["tokens_per_s"] / rate for peer, rate in peers.items()}
+        print(describe(row))
     if arguments.json:
-        run = {"shape": arguments.shape, "overrides": arguments.overrides, "torch": torch.__version__}
-        arguments.json.write_text(json.dumps(run | {"results": results}, indent=1) + "\n")
+        run = {name: getattr(arguments, name) for name in ("shape", "overrides", "vocab", "warm")}
+        run |= {"torch": torch.__version__, "results": results, "failed": failed}
+        arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument(
-        "--systems", nargs="+", choices=[*PRECISIONS, "megatron", "torchtitan", "transformers"]
-    )
-    parser.add_argument("--vocab", type=int, help="in place of the shape's; at least 2048")
+    parser.add_argument("--systems", nargs="+", choices=[*PRECISIONS, "megatron", *PEERS])
+    parser.add_argument("--vocab", type=int, help=f"in place of the shape's; at least {TEXT_VOCAB}")
+    parser.add_argument("--peer-micro-batch", type=int, help="in place of the shape's; halved until it fits")
+    parser.add_argument("--warm", action="store_true", help="reuse compiled kernels: a quicker first step")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--profile", action="store_true", help="also list where one of our steps goes")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
+    _, vocab, _, _, micro_batch, _ = SHAPES[arguments.shape]
+    arguments.vocab = arguments.vocab or vocab
+    arguments.peer_micro_batch = arguments.peer_micro_batch or micro_batch
+    if arguments.vocab < TEXT_VOCAB:
+        parser.error(f"--vocab: the text has a vocabulary of {TEXT_VOCAB}")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: {arguments.json.parent} is not a folder")
     if arguments.only:
         print(json.dumps(measure(arguments, arguments.only)))
         return
@@ -173,4 +241,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reported_errors():
+        main()
