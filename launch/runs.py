@@ -65,13 +65,17 @@ def find_run(study: Study, arm: str | None = None, seed: int | None = None, mode
     return Run.of(study, model, arm, study.seeds[0] if seed is None else seed)
 
 
+def trunk_of(study: Study, run: Run) -> Run:
+    return Run.of(study, run.model, TRUNK, run.seed)
+
+
 def last_step(study: Study, run: Run) -> int:
     return study.branch_step if run.arm == TRUNK else study.train.steps
 
 
 def saved_step(study: Study, run: Run) -> int:
     """The step of a run's last checkpoint, or else of its trunk's, or else 0."""
-    trunk = saved_steps(Run.of(study, run.model, TRUNK, run.seed).folder) if study.branch_step else []
+    trunk = saved_steps(trunk_of(study, run).folder) if study.branch_step else []
     return max(saved_steps(run.folder) or trunk, default=0)
 
 

@@ -15,12 +15,12 @@ for list in --trunks ""; do
     [[ $runs ]] || continue
     job=$(MOEMIX_RUNS=$runs sbatch --parsable --export ALL "${after[@]}" --array "1-$(($(wc -l <<< "$runs")))" \
         --nodes "${NODES:-1}" --gpus-per-node "${GPUS:-8}" "$MOEMIX_SCRIPTS/run.sbatch" "$@")
-    jobs+=("${job%%;*}")
+    jobs=("${job%%;*}" "${jobs[@]}")
     # afterany, so that one diverged run does not hold up the report
-    after=(--dependency "afterany:${jobs[-1]}")
+    after=(--dependency "afterany:${jobs[0]}")
 done
 job=$(sbatch --parsable --export ALL "${after[@]}" --job-name moemix-report \
     --gpus-per-node 1 --cpus-per-task 8 --mem 64G \
     --wrap "$(printf 'moemix eval %s && moemix routing %s && moemix report %s' "${*@Q}" "${*@Q}" "${*@Q}")")
 # Last first, since each starts when the one before it has ended in any way.
-echo "Submitted. To stop the study: scancel $(printf '%s\n' "${jobs[@]}" "${job%%;*}" | tac | xargs)"
+echo "Submitted. To stop the study: scancel ${job%%;*} ${jobs[*]}"

@@ -22,7 +22,7 @@ from ..train.world import World, join_world
 from .evaluation import check_tasks
 from .gpus import claim_free_gpus, spread
 from .plan import StudyData, plan_study, prepare_study
-from .runs import TRUNK, Run, last_step, run_mixture, run_record, study_runs
+from .runs import Run, last_step, run_mixture, run_record, study_runs, trunk_of
 from .study import Study
 
 SMALLEST_VOCABULARY = 256
@@ -105,7 +105,7 @@ def make_job(
     mixture, replicas = run_mixture(data, run), None
     if study.engine.name == "megatron":
         replicas = make_plan(study.model_configs[run.model], study.train, study.engine, world).replicas
-    trunk = Run.of(study, run.model, TRUNK, run.seed)
+    trunk = trunk_of(study, run)
 
     def train_trunk() -> Checkpoint:
         return train(make_job(study, data, trunk, world, unchecked), world, wait=True, retry=False)
