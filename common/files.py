@@ -43,7 +43,7 @@ def expand_home(path: str | Path) -> Path:
         raise UnknownHome(f"{path}: {Path(path).parts[0]} is no user's home; give the full path") from None
 
 
-def damaged(path: Path, folder: Path | None = None) -> Unreadable:
+def damaged(path: Path, folder: Path | str | None = None) -> Unreadable:
     """The error for a file in a folder (by default, its own) that is made again once it is gone."""
     folder = folder or path.parent
     return Unreadable(f"{path}: is cut off or damaged; delete {folder}, and run the command again")

@@ -26,7 +26,10 @@ ENTRY = np.dtype([
 CHUNK = 2**20
 MAPPED_SHARDS = 256  # each holds one of the 1,024 file descriptors that a process usually has
 CHECKED_DOCUMENTS = 16
+LONG_DOCUMENT = 2**14  # tokens; a longer one is hashed for the first of its windows only
+HUGE_DOCUMENT = 2**22  # a longer one is too much to read for the sake of a window
 
+Entry = tuple[int, ...]  # a row of ENTRY
 Shard = tuple[Path, str]  # a .bin file, and the type of its tokens
 _mapped: dict[str, np.ndarray] = {}  # the shards that this process read first
 
@@ -63,24 +66,22 @@ class Pool:
         # Plain strings, as a pool of terabytes has a hundred thousand shards.
         self._paths = [os.path.normpath(f"{here}/{path}") for path, _, _ in about.shards]
         self._types = [np.dtype(dtype) for _, dtype, _ in about.shards]
-        self._check([size for _, _, size in about.shards], made_with)
+        self._home = made_with or self.folder
+        self._sound: set[int] = set()  # the long documents that have matched their hashes
+        self._check([size for _, _, size in about.shards])
 
-    def _check(self, sizes: list[int], made_with: Path | None) -> None:
+    def _check(self, sizes: list[int]) -> None:
         """Find a cut-off file, and by a few documents' hashes a replaced one, before a run meets it."""
         _mapped.clear()  # a shard may have been made again
-        check_size(self.folder / "entries.bin", ENTRY.itemsize * len(self), made_with)
-        check_size(self.folder / "offsets.bin", 8 * (len(self) + 1), made_with)
+        check_size(self.folder / "entries.bin", ENTRY.itemsize * len(self), self._home)
+        check_size(self.folder / "offsets.bin", 8 * (len(self) + 1), self._home)
         if self.offsets[-1] != self.tokens:
-            raise damaged(self.folder / "offsets.bin", made_with)
+            raise damaged(self.folder / "offsets.bin", self._home)
         for shard, (path, size) in enumerate(zip(self._paths, sizes, strict=True)):
             if size and not (os.path.isfile(path) and os.path.getsize(path) >= size):  # noqa: PTH113, PTH202
                 raise self._damaged(shard)
         for index in np.linspace(0, len(self) - 1, min(len(self), CHECKED_DOCUMENTS), dtype=int).tolist():
-            shard, stored, _, length, _, expected = self.entries[index].item()
-            if not 0 <= stored <= length == self.offsets[index + 1] - self.offsets[index]:
-                raise damaged(self.folder / "entries.bin", made_with)
-            if xxh3_64_intdigest(self.document(index)[:-1].astype("<u4").data) != expected:
-                raise self._damaged(shard)
+            self.document(index)
         self.__dict__ = self.__getstate__()  # a pool that is not read holds no file open
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,26 +113,50 @@ class Pool:
 
     def document(self, index: int) -> np.ndarray:
         """A document's tokens, with its closing eos, as int64."""
-        shard, stored, start, length, *_ = self.entries[index].item()
-        tokens = np.full(length, self.eos, np.int64)
-        tokens[:stored] = self._stored(shard, start, start + stored)
-        return tokens
+        index = range(len(self))[index]
+        ((_, entry),) = self._placed(index, index + 1)
+        return np.append(self._checked(entry), np.int64(self.eos))
 
     def read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """A window of the stream as int64, and the offsets in it at which a document starts."""
         if not 0 <= start < start + length <= self.tokens:
             raise IndexError(f"{self.name} has {self.tokens} tokens, so none at {start}..{start + length}")
         first, stop = self.offsets.searchsorted((start + 1, start + length)).tolist()
-        begins = self.offsets[first - 1 : stop] - start
         window = np.full(length, self.eos, np.int64)
-        for begin, entry in zip(begins.tolist(), self.entries[first - 1 : stop].tolist(), strict=True):
-            low, high, shift = max(begin, 0), min(begin + entry[1], length), entry[2] - begin
-            window[low:high] = self._stored(entry[0], low + shift, high + shift)
+        for index, (offset, entry) in enumerate(self._placed(first - 1, stop), first - 1):
+            begin = offset - start
+            low, high = max(begin, 0), min(begin + entry[3] - 1, length)
+            window[low:high] = self._excerpt(index, entry, low - begin, high - begin)
+        begins = self.offsets[first - 1 : stop] - start
         return window, begins[1:] if begins[0] else begins
+
+    def _placed(self, first: int, stop: int) -> Iterable[tuple[int, Entry]]:
+        """Documents' offsets and entries, which must agree on their lengths."""
+        offsets, entries = self.offsets[first : stop + 1].tolist(), self.entries[first:stop].tolist()
+        if [offset + entry[3] for offset, entry in zip(offsets, entries, strict=False)] != offsets[1:]:
+            raise damaged(self.folder / "entries.bin", self._home)
+        return zip(offsets, entries, strict=False)
+
+    def _excerpt(self, index: int, entry: Entry, low: int, high: int) -> np.ndarray:
+        shard, _, start, length, _, _ = entry
+        if length > HUGE_DOCUMENT or index in self._sound:
+            return self._stored(shard, start + low, start + high)
+        tokens = self._checked(entry)
+        if length > LONG_DOCUMENT:
+            self._sound.add(index)
+        return tokens[low:high]
+
+    def _checked(self, entry: Entry) -> np.ndarray:
+        """A document less its eos, which must match its hash."""
+        shard, _, start, length, _, expected = entry
+        tokens = self._stored(shard, start, start + length - 1)
+        if xxh3_64_intdigest(tokens.astype("<u4").data) != expected:
+            raise self._damaged(shard)
+        return tokens
 
     def _stored(self, shard: int, start: int, stop: int) -> np.ndarray:
         if not (0 <= shard < len(self._paths) and 0 <= start <= stop < 2**59):
-            raise damaged(self.folder / "entries.bin")
+            raise damaged(self.folder / "entries.bin", self._home)
         path, dtype = self._paths[shard], self._types[shard]
         if (whole := _mapped.get(path)) is None and len(_mapped) < MAPPED_SHARDS:
             whole = _mapped[path] = mapped(Path(path), dtype)
@@ -141,11 +166,17 @@ class Pool:
         return tokens
 
     def _damaged(self, shard: int) -> Unreadable:
+        """The fault may as well lie in this pool's entry, so both must be made again."""
         path = Path(self._paths[shard])
+        if path.parent.name.startswith("part-"):  # of a perturbed pool, which is made with its parts
+            return damaged(path, path.parents[1])
+        both = f"{path.parent} and {self._home}"
         if path.is_symlink():  # Megatron data, which is the user's own
-            return Unreadable(f"{path.resolve()}: has changed since it was prepared")
-        # The parts of a perturbed pool are made again only with the pool.
-        return damaged(path, path.parents[1] if path.parent.name.startswith("part-") else None)
+            return Unreadable(
+                f"{path.resolve()}: has changed since it was prepared; restore it, "
+                f"or to take it as it is, delete {both}, and run the command again"
+            )
+        return damaged(path, both)
 
     @classmethod
     def write(

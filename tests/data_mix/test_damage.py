@@ -2,11 +2,21 @@ import json
 import os
 import re
 import shutil
+from contextlib import contextmanager, suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from moemix.common.errors import UserError
-from moemix.data_mix.pool import Pool
+from moemix.data_mix.pool import ENTRY, HUGE_DOCUMENT, LONG_DOCUMENT, Pool, token_hashes
+from xxhash import xxh3_64_intdigest
+
+
+def follow_advice(error):
+    for folder in re.search("delete (.*), and", str(error))[1].split(" and "):
+        shutil.rmtree(folder)
 
 
 def test_a_full_disk_publishes_no_pool(bench, disk_full_at):
@@ -39,7 +49,7 @@ def test_a_damaged_file_is_refused_on_opening_and_the_advice_mends_it(bench, nam
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     with pytest.raises(UserError, match=f"{name}: is cut off or damaged") as caught:
         bench.prepare(domains, share=0)
-    shutil.rmtree(re.search("delete (.*), and", str(caught.value))[1])
+    follow_advice(caught.value)
     assert bench.trained(bench.prepare(domains, share=0), "a") == texts
 
 
@@ -72,9 +82,75 @@ def test_each_shard_is_checked_on_opening_and_again_as_it_is_read(bench, small_p
     (pool,) = bench.prepare({"a": bench.write("a.jsonl", bench.documents("a", 900))}, share=0).pools["a"]
     for path, _ in pool.shards:
         whole = path.read_bytes()
-        os.truncate(path, len(whole) - 1)
+        os.truncate(path, len(whole) - 3)  # a read does not need the last eos
         for use in (lambda: Pool(pool.folder), lambda: pool.read(0, pool.tokens)):
             with pytest.raises(UserError, match=f"{path}: is cut off"):
                 use()
         path.write_bytes(whole)
     assert bench.trained(bench.prepare({"a": "a.jsonl"}, share=0), "a") == bench.documents("a", 900)
+
+
+@contextmanager
+def flipped(path, bit):
+    whole = path.read_bytes()
+    changed = bytearray(whole)
+    changed[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(changed)
+    try:
+        yield
+    finally:
+        path.write_bytes(whole)
+
+
+@pytest.fixture(scope="module")
+def sound(module_bench):
+    domains = {"a": module_bench.write("a.jsonl", module_bench.documents("a", 200))}
+    (pool,) = module_bench.prepare(domains, share=0).pools["a"]
+    return pool, pool.read(0, pool.tokens)[0]
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from(["tokens.bin", "entries.bin", "offsets.bin"]), st.booleans())
+def test_no_flipped_bit_changes_the_tokens_that_are_read(sound, data, name, by_document):
+    pool, stream = sound
+    path = pool.shards[0][0] if name == "tokens.bin" else pool.folder / name
+    bit = data.draw(st.randoms(use_true_random=True)).randrange(8 * path.stat().st_size)
+    with flipped(path, bit), suppress(UserError):
+        pool = Pool(pool.folder)
+        if by_document:
+            parts = [pool.document(index) for index in range(len(pool))]
+        else:
+            parts = [pool.read(at, min(97, pool.tokens - at))[0] for at in range(0, pool.tokens, 97)]
+        assert np.array_equal(np.concatenate(parts), stream)
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "entries.bin"])
+def test_the_advice_mends_a_document_that_differs_from_its_hash_in_either_file(bench, name):
+    domains = {"a": bench.write("a.jsonl", texts := bench.documents("a"))}
+    (pool,) = bench.prepare(domains, share=0).pools["a"]
+    (path,) = (bench.folder / "data").rglob(name)
+    content = bytearray(path.read_bytes())
+    content[2 * pool.offsets[1] if name == "tokens.bin" else 2 * ENTRY.itemsize - 1] ^= 1
+    path.write_bytes(content)
+    (pool,) = bench.prepare(domains, share=0).pools["a"]
+    with pytest.raises(UserError, match=r"tokens\.bin: is cut off or damaged") as caught:
+        pool.read(pool.offsets[1] + 1, 1)
+    follow_advice(caught.value)
+    assert bench.trained(bench.prepare(domains, share=0), "a") == texts
+
+
+def test_a_long_document_is_hashed_once_and_a_huge_one_only_when_read_whole(tmp_path, monkeypatch):
+    lengths = np.array([9, LONG_DOCUMENT + 1, HUGE_DOCUMENT + 1])
+    stream, entries = np.zeros(lengths.sum(), np.uint16), np.zeros(3, ENTRY)
+    entries["length"] = entries["stored"] = lengths
+    entries["start"] = starts = lengths.cumsum() - lengths
+    entries["hash"] = token_hashes(stream, starts, starts + lengths - 1)
+    stream.tofile(file := tmp_path / "tokens.bin")
+    Pool.write("a", 0, [(file, "uint16")], [entries], tmp_path / "pool")
+    monkeypatch.setattr("moemix.data_mix.pool.CHECKED_DOCUMENTS", 0)
+    pool, hashed = Pool(tmp_path / "pool"), Mock(wraps=xxh3_64_intdigest)
+    monkeypatch.setattr("moemix.data_mix.pool.xxh3_64_intdigest", hashed)
+    for start in [*starts, *starts]:
+        pool.read(start, 2)
+    pool.document(2)
+    assert [len(call.args[0]) + 1 for call in hashed.call_args_list] == lengths[[0, 1, 0, 2]].tolist()
