@@ -1,7 +1,7 @@
 """One rank's rows of each step, read a step ahead."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from ..data_mix.mixture import Mixture
 from ..model.inputs import Inputs
 from .world import World
+
+Reading = Future[tuple[Inputs, np.ndarray]]
 
 
 class Feed(Protocol):
@@ -34,9 +36,7 @@ class MixtureFeed:
         return inputs, np.bincount(batch.pools, minlength=len(self.mixture.pools))
 
 
-def read_ahead(
-    feed: Feed, steps: range, batch_size: int, world: World
-) -> Iterator[tuple[Inputs, np.ndarray]]:
+def read_ahead(feed: Feed, steps: range, batch_size: int, world: World) -> Iterator[Reading]:
     own = world.share(batch_size)
 
     def read(step: int) -> tuple[Inputs, np.ndarray]:
@@ -51,6 +51,18 @@ def read_ahead(
         for step in steps:
             ready, waiting = waiting, thread.submit(read, step)
             if ready:
-                yield ready.result()
+                yield ready
         if waiting:
-            yield waiting.result()
+            yield waiting
+
+
+def count_rows(reading: Reading, pools: int) -> list[int]:
+    """The targets, the real tokens and each pool's samples in what was read, or zeros if that failed."""
+    if reading.exception():
+        return [0] * (2 + pools)
+    inputs, samples = reading.result()
+    return [int((inputs.targets >= 0).sum()), int((inputs.documents >= 0).sum()), *samples]
+
+
+def raise_if_unread(reading: Reading) -> None:
+    reading.result()

@@ -18,7 +18,7 @@ from ..model.inputs import StepSize
 from ..model.ops import resolve_precision
 from .checkpoints import Checkpoint, Checkpoints
 from .engine import Engine, Step
-from .feed import Feed, read_ahead
+from .feed import Feed, count_rows, raise_if_unread, read_ahead
 from .logs import Logs
 from .monitor import Diverged, Monitor, peak_flops
 from .record import Record, read_record, refuse_other_precision
@@ -97,30 +97,36 @@ def _run_steps(job: Job, world: World, checkpoints: Checkpoints, start: Checkpoi
         )
         signals = stack.enter_context(caught_signals())
         stack.callback(checkpoints.wait)
-        batches = read_ahead(job.feed, steps, settings.batch_size, replicas)
 
-        for number, (inputs, own_samples) in zip(steps, batches, strict=True):
-            own = [(inputs.targets >= 0).sum(), (inputs.documents >= 0).sum(), *own_samples]
-            signalled, unsaved, *counts = world.sum(
-                np.array([len(signals), checkpoints.has_failed(), *own])
+        def save(number: int) -> None:
+            monitor.catch_up()  # only a step known to be finite is saved
+            consumed = dict(sorted(samples.items()))
+            if logs:
+                logs.sync()
+                job.write_ledger(consumed)
+            checkpoints.save(number, consumed, engine.save, settings.keep_checkpoints)
+
+        readings = read_ahead(job.feed, steps, settings.batch_size, replicas)
+        for number, reading in zip(steps, readings, strict=True):
+            own = count_rows(reading, len(job.feed.pools))
+            signalled, unsaved, unread, *counts = world.sum(
+                np.array([len(signals), checkpoints.has_failed(), bool(reading.exception()), *own])
             ).tolist()
+            if unread and number - 1 > done and not settings.saves_at(number - 1):
+                save(number - 1)
+            if unsaved or unread:
+                checkpoints.wait()  # raises the cause of a failed save
+                world.each(partial(raise_if_unread, reading))
             # All ranks of a replica have read the same rows.
             targets, real_tokens, *taken = (count * replicas.size // world.size for count in counts)
-            if unsaved:
-                checkpoints.wait()  # raises the cause
             samples += Counter(dict(zip(job.feed.pools, taken, strict=True)))
             size = StepSize(targets, real_tokens, settings.batch_size)
-            first_row = replicas.share(settings.batch_size).start
+            inputs, first_row = reading.result()[0], replicas.share(settings.batch_size).start
             step = Step(number, inputs, first_row, size, settings.lr_at(number), settings.alpha_at(number))
             monitor.add(step, *engine.step(step))
 
             if signalled or number == job.until or settings.saves_at(number):
-                monitor.catch_up()  # only a step known to be finite is saved
-                consumed = dict(sorted(samples.items()))
-                if logs:
-                    logs.sync()
-                    job.write_ledger(consumed)
-                checkpoints.save(number, consumed, engine.save, settings.keep_checkpoints)
+                save(number)
             if signalled:
                 break
         saved = checkpoints.wait()

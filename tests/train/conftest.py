@@ -2,12 +2,14 @@ import json
 import multiprocessing
 import os
 import socket
+from unittest.mock import patch
 
 import pytest
-from moemix.common.errors import reported_errors
+from moemix.common.errors import UserError, reported_errors
 from moemix.launch.runs import find_run
 from moemix.launch.study import load_study
 from moemix.launch.training import train_run
+from moemix.train.feed import MixtureFeed
 from torch.distributed import TCPStore
 
 
@@ -37,6 +39,21 @@ class Trained:
 @pytest.fixture
 def run_of(small_study):
     return lambda *overrides, arm=None: Trained(small_study, overrides, arm)
+
+
+@pytest.fixture
+def unreadable():
+    """Within it, reading the sample at this position fails."""
+
+    def at(position, rows=MixtureFeed.rows):
+        def read(feed, first, count):
+            if first <= position < first + count:
+                raise UserError("a damaged shard")
+            return rows(feed, first, count)
+
+        return patch.object(MixtureFeed, "rows", read)
+
+    return at
 
 
 def _on_ranks(count, work):

@@ -15,6 +15,7 @@ from moemix.launch.plan import prepare_study
 from moemix.train import checkpoints
 from moemix.train.data_parallel import DataParallelEngine
 from moemix.train.monitor import Diverged
+from moemix.train.record import saved_steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -62,6 +63,16 @@ def test_sigterm_saves_and_the_run_goes_on_exactly(run_of, unbroken, at_step):
         run.train()
     assert stop.value.status == 143
     assert json.loads((run.folder / "ledger.json").read_text())["tokens"] == 3 * 256
+    assert run.train().outcome() == unbroken
+
+
+@pytest.mark.parametrize(("step", "kept"), [(1, []), (3, [2]), (5, [4]), (12, [8, 11])])
+def test_unreadable_data_loses_no_step(run_of, unbroken, unreadable, step, kept):
+    run = run_of()
+    for _ in range(2):  # the second try has nothing new to save
+        with unreadable(8 * step - 1), pytest.raises(UserError, match="a damaged shard"):
+            run.train()
+        assert saved_steps(run.folder) == kept
     assert run.train().outcome() == unbroken
 
 

@@ -75,6 +75,16 @@ def test_one_ranks_failed_write_stops_all_and_keeps_the_last_checkpoint(run_of, 
     assert run.checkpoints() == ["step-00000004"]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_ranks_unreadable_data_saves_and_stops_all(run_of, on_ranks, unreadable, capfd, rank):
+    expected, run = run_of("out=alone").train(), run_of()
+    with unreadable(8 * 2 + 4 * rank):
+        assert on_ranks(2, run.train) == [2, 2]
+    assert capfd.readouterr().err.count("a damaged shard") == 1
+    assert run.checkpoints() == ["step-00000002"]
+    assert_alike(run.train(), expected)
+
+
 def test_a_rank_that_fails_alone_says_why_and_waits_for_no_other(on_ranks, monkeypatch, capfd):
     def work():
         with join_world("cpu") as world:
