@@ -14,6 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
+from xxhash import xxh3_128
+
 from .errors import UserError
 
 PARTIAL = ".partial-"
@@ -43,7 +45,7 @@ def expand_home(path: str | Path) -> Path:
         raise UnknownHome(f"{path}: {Path(path).parts[0]} is no user's home; give the full path") from None
 
 
-def damaged(path: Path, folder: Path | str | None = None) -> Unreadable:
+def damaged(path: Path, folder: Path | None = None) -> Unreadable:
     """The error for a file in a folder (by default, its own) that is made again once it is gone."""
     folder = folder or path.parent
     return Unreadable(f"{path}: is cut off or damaged; delete {folder}, and run the command again")
@@ -52,6 +54,11 @@ def damaged(path: Path, folder: Path | str | None = None) -> Unreadable:
 def check_size(path: Path, size: int, folder: Path | None = None) -> None:
     if not path.exists() or path.stat().st_size != size:
         raise damaged(path, folder)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 @contextmanager

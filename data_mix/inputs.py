@@ -1,16 +1,15 @@
 """Any kind of source as a list of parts, each of which becomes one shard."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os.path import relpath
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xxhash import xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_64_intdigest
 
 from ..common.errors import UserError
-from ..common.files import digest
+from ..common.files import digest, file_hash
 from ..common.formats import PROSE_SUFFIXES, RECORD_SUFFIXES, suffix
 from ..common.parts import PART_BYTES, Part, split_files, stamp
 from ..common.progress import note
@@ -56,8 +55,7 @@ def hash_content(part: Part, folder: Path) -> str:
         for path in filter(Path.is_file, part.files):  # a pipe would never end, and its reader refuses it
             if (size := path.stat().st_size) > SLOW_TO_HASH:
                 note(f"Hashing {path} ({size / 1e9:,.0f} GB), once")
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, xxh3_128).hexdigest())
+            hashes.append(file_hash(path))
         part.check_unchanged()
         Content(hash=digest(hashes)).write(stored)
     return Content.read(stored, stored).hash

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt
 from xxhash import xxh3_64_intdigest
 
-from ..common.files import Unreadable, atomic, check_size, damaged, make_once, remove
+from ..common.files import Unreadable, atomic, check_size, damaged, file_hash, make_once, remove
 from .shards import TokenType, mapped, write_index
 from .stored import Stored
 
@@ -46,6 +46,7 @@ class _About(Stored):
     documents: NonNegativeInt
     tokens: int
     fingerprint: str
+    checksum: str  # of entries.bin
     shards: list[tuple[str, TokenType, int]]  # each one's path from here, and the bytes that it must have
 
 
@@ -66,7 +67,7 @@ class Pool:
         # Plain strings, as a pool of terabytes has a hundred thousand shards.
         self._paths = [os.path.normpath(f"{here}/{path}") for path, _, _ in about.shards]
         self._types = [np.dtype(dtype) for _, dtype, _ in about.shards]
-        self._home = made_with or self.folder
+        self._home, self._checksum, self._entries_sound = made_with or self.folder, about.checksum, False
         self._sound: set[int] = set()  # the long documents that have matched their hashes
         self._check([size for _, _, size in about.shards])
 
@@ -75,7 +76,7 @@ class Pool:
         _mapped.clear()  # a shard may have been made again
         check_size(self.folder / "entries.bin", ENTRY.itemsize * len(self), self._home)
         check_size(self.folder / "offsets.bin", 8 * (len(self) + 1), self._home)
-        if self.offsets[-1] != self.tokens:
+        if self._offsets[-1] != self.tokens:
             raise damaged(self.folder / "offsets.bin", self._home)
         for shard, (path, size) in enumerate(zip(self._paths, sizes, strict=True)):
             if size and not (os.path.isfile(path) and os.path.getsize(path) >= size):  # noqa: PTH113, PTH202
@@ -86,7 +87,7 @@ class Pool:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            key: value for key, value in vars(self).items() if key not in ("entries", "offsets", "shards")
+            key: value for key, value in vars(self).items() if key not in ("_entries", "_offsets", "shards")
         }
 
     def __repr__(self) -> str:
@@ -100,16 +101,28 @@ class Pool:
         return [(Path(path), dtype.name) for path, dtype in zip(self._paths, self._types, strict=True)]
 
     @cached_property
-    def entries(self) -> np.ndarray:
+    def _entries(self) -> np.ndarray:
         return mapped(self.folder / "entries.bin", ENTRY)
 
     @cached_property
-    def offsets(self) -> np.ndarray:
+    def _offsets(self) -> np.ndarray:
         """Where each document starts in the stream, and then where the last one ends."""
         return mapped(self.folder / "offsets.bin", "<i8")
 
+    @property
+    def entries(self) -> np.ndarray:
+        """All of them, checked as a whole. Training cannot wait for that, and checks those that it reads."""
+        if not self._entries_sound:
+            self._check_entries()
+            self._entries_sound = True
+        return self._entries
+
+    def _check_entries(self) -> None:
+        if file_hash(path := self.folder / "entries.bin") != self._checksum:
+            raise damaged(path, self._home)
+
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.entries["length"].astype(np.int64)
 
     def document(self, index: int) -> np.ndarray:
         """A document's tokens, with its closing eos, as int64."""
@@ -121,20 +134,21 @@ class Pool:
         """A window of the stream as int64, and the offsets in it at which a document starts."""
         if not 0 <= start < start + length <= self.tokens:
             raise IndexError(f"{self.name} has {self.tokens} tokens, so none at {start}..{start + length}")
-        first, stop = self.offsets.searchsorted((start + 1, start + length)).tolist()
+        first, stop = self._offsets.searchsorted((start + 1, start + length)).tolist()
         window = np.full(length, self.eos, np.int64)
         for index, (offset, entry) in enumerate(self._placed(first - 1, stop), first - 1):
             begin = offset - start
             low, high = max(begin, 0), min(begin + entry[3] - 1, length)
             window[low:high] = self._excerpt(index, entry, low - begin, high - begin)
-        begins = self.offsets[first - 1 : stop] - start
+        begins = self._offsets[first - 1 : stop] - start
         return window, begins[1:] if begins[0] else begins
 
     def _placed(self, first: int, stop: int) -> Iterable[tuple[int, Entry]]:
         """Documents' offsets and entries, which must agree on their lengths."""
-        offsets, entries = self.offsets[first : stop + 1].tolist(), self.entries[first:stop].tolist()
+        offsets, entries = self._offsets[first : stop + 1].tolist(), self._entries[first:stop].tolist()
         if [offset + entry[3] for offset, entry in zip(offsets, entries, strict=False)] != offsets[1:]:
-            raise damaged(self.folder / "entries.bin", self._home)
+            self._check_entries()
+            raise damaged(self.folder / "offsets.bin", self._home)
         return zip(offsets, entries, strict=False)
 
     def _excerpt(self, index: int, entry: Entry, low: int, high: int) -> np.ndarray:
@@ -166,17 +180,12 @@ class Pool:
         return tokens
 
     def _damaged(self, shard: int) -> Unreadable:
-        """The fault may as well lie in this pool's entry, so both must be made again."""
+        self._check_entries()  # the fault may as well lie in these
         path = Path(self._paths[shard])
-        if path.parent.name.startswith("part-"):  # of a perturbed pool, which is made with its parts
-            return damaged(path, path.parents[1])
-        both = f"{path.parent} and {self._home}"
         if path.is_symlink():  # Megatron data, which is the user's own
-            return Unreadable(
-                f"{path.resolve()}: has changed since it was prepared; restore it, "
-                f"or to take it as it is, delete {both}, and run the command again"
-            )
-        return damaged(path, both)
+            return Unreadable(f"{path.resolve()}: has changed since it was prepared; restore it to go on")
+        # The parts of a perturbed pool are made again only with the pool.
+        return damaged(path, path.parents[1] if path.parent.name.startswith("part-") else None)
 
     @classmethod
     def write(
@@ -204,9 +213,8 @@ class Pool:
                 for (path, dtype), end in zip(shards, ends.tolist(), strict=True)
             ]
             about = {"name": name, "eos": eos, "documents": documents, "tokens": tokens, "shards": files}
-            _About.model_validate(about | {"fingerprint": content.hexdigest()[:16]}).write(
-                scratch / "pool.json"
-            )
+            about |= {"fingerprint": content.hexdigest()[:16], "checksum": file_hash(scratch / "entries.bin")}
+            _About.model_validate(about).write(scratch / "pool.json")
             remove(folder)
         return cls(folder)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..common.errors import UserError
-from ..common.files import atomic, damaged, digest
+from ..common.files import atomic, damaged, digest, file_hash
 from ..common.parts import Part
 from ..common.workers import batched
 from .hub import HubPart
@@ -33,6 +33,7 @@ class _About(Stored):
     tokens: int
     dtype: TokenType
     blank: int
+    checksum: str  # of documents.bin
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ class Shard:
 
     def documents(self) -> np.ndarray:
         path = self.folder / "documents.bin"
-        if not path.is_file() or (rows := np.fromfile(path, DOCUMENT))["length"].sum() != self.about.tokens:
+        if not path.is_file() or file_hash(path) != self.about.checksum:
             raise damaged(path)
-        return rows
+        return np.fromfile(path, DOCUMENT)
 
     def build(self) -> None:
         if self.folder.exists() or (self.fast and self.tokenizer.slow_marker.exists()):
@@ -71,7 +72,8 @@ class Shard:
                 else:
                     rows, dtype, blank = self._tokenize(self.part, scratch)
                 (scratch / "documents.bin").write_bytes(rows.tobytes())
-                about = _About(tokens=rows["length"].sum(), dtype=dtype.name, blank=blank)
+                checksum = file_hash(scratch / "documents.bin")
+                about = _About(tokens=rows["length"].sum(), dtype=dtype.name, blank=blank, checksum=checksum)
                 about.write(scratch / "shard.json")
         except Disagreement:
             self.tokenizer.slow_marker.touch()

@@ -148,7 +148,7 @@ def _drawn(corpus: Corpus, pools: Sequence[Pool], settings: ClassifierSettings) 
 def _scores(classifier: Classifier, corpus: Corpus, pool: Pool, folder: Path) -> np.ndarray:
     """Each document's score. Parts are stored as they finish, so that a stopped run goes on."""
     stored = folder / f"scores-{digest([classifier.identity, _identity(corpus, [pool])])}"
-    cuts = pool.offsets.searchsorted(np.arange(PART_TOKENS, pool.tokens, PART_TOKENS))
+    cuts = pool.lengths().cumsum().searchsorted(np.arange(PART_TOKENS, pool.tokens, PART_TOKENS))
     parts = [part for part in np.split(np.arange(len(pool)), cuts) if len(part)]
     paths = [stored / f"{part[0]}-{part[-1]}.npy" for part in parts]
     work = partial(_score_part, classifier, corpus, pool)

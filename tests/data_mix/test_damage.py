@@ -15,8 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 
 def follow_advice(error):
-    for folder in re.search("delete (.*), and", str(error))[1].split(" and "):
-        shutil.rmtree(folder)
+    shutil.rmtree(re.search("delete (.*), and", str(error))[1])
 
 
 def test_a_full_disk_publishes_no_pool(bench, disk_full_at):
@@ -90,16 +89,19 @@ def test_each_shard_is_checked_on_opening_and_again_as_it_is_read(bench, small_p
     assert bench.trained(bench.prepare({"a": "a.jsonl"}, share=0), "a") == bench.documents("a", 900)
 
 
+def flip(path, bit):
+    content = bytearray(path.read_bytes())
+    content[bit // 8] ^= 1 << bit % 8
+    path.write_bytes(content)
+
+
 @contextmanager
 def flipped(path, bit):
-    whole = path.read_bytes()
-    changed = bytearray(whole)
-    changed[bit // 8] ^= 1 << bit % 8
-    path.write_bytes(changed)
+    flip(path, bit)
     try:
         yield
     finally:
-        path.write_bytes(whole)
+        flip(path, bit)
 
 
 @pytest.fixture(scope="module")
@@ -124,33 +126,58 @@ def test_no_flipped_bit_changes_the_tokens_that_are_read(sound, data, name, by_d
         assert np.array_equal(np.concatenate(parts), stream)
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "entries.bin"])
-def test_the_advice_mends_a_document_that_differs_from_its_hash_in_either_file(bench, name):
+@pytest.mark.parametrize("name", ["tokens.bin", "entries.bin", "offsets.bin"])
+def test_a_read_names_the_file_that_changed_and_the_advice_mends_it(bench, name):
     domains = {"a": bench.write("a.jsonl", texts := bench.documents("a"))}
     (pool,) = bench.prepare(domains, share=0).pools["a"]
+    second = int(pool.lengths()[0])
     (path,) = (bench.folder / "data").rglob(name)
-    content = bytearray(path.read_bytes())
-    content[2 * pool.offsets[1] if name == "tokens.bin" else 2 * ENTRY.itemsize - 1] ^= 1
-    path.write_bytes(content)
+    flip(path, 8 * {"tokens.bin": 2 * second, "entries.bin": 2 * ENTRY.itemsize - 1, "offsets.bin": 16}[name])
     (pool,) = bench.prepare(domains, share=0).pools["a"]
-    with pytest.raises(UserError, match=r"tokens\.bin: is cut off or damaged") as caught:
-        pool.read(pool.offsets[1] + 1, 1)
+    with pytest.raises(UserError, match=f"{name}: is cut off or damaged") as caught:
+        pool.read(second + 1, 1)
     follow_advice(caught.value)
     assert bench.trained(bench.prepare(domains, share=0), "a") == texts
 
 
+@pytest.mark.parametrize("field", ENTRY.names)
+def test_a_changed_entry_reaches_no_score_and_no_other_pool(bench, field):
+    corpus = bench.prepare({"a": bench.write("a.jsonl", bench.documents("a"))}, share=0)
+    (source,) = corpus.pools["a"]
+    folder = Pool.select("a/copy", [(source, range(len(source)))], bench.folder / "made/copy").folder
+    flip(folder / "entries.bin", 8 * (ENTRY.itemsize + ENTRY.fields[field][1]))
+    pool = Pool(folder, made_with=folder.parent)
+    for use in (
+        pool.lengths,
+        pool.megatron_prefixes,
+        lambda: corpus.byte_lengths(pool),
+        lambda: Pool.select("a/some", [(pool, [1])], bench.folder / "some"),
+    ):
+        with pytest.raises(UserError, match=f"entries.bin: is cut off or damaged; delete {folder.parent},"):
+            use()
+
+
+def test_a_shards_changed_rows_reach_no_new_pool(bench):
+    domains = {"a": bench.write("a.jsonl", bench.documents("a"))}
+    bench.prepare(domains, share=0)
+    (path,) = (bench.folder / "data").rglob("documents.bin")
+    flip(path, 8 * ENTRY.fields["bytes"][1])
+    with pytest.raises(UserError, match=r"documents\.bin: is cut off or damaged"):
+        bench.prepare(domains)
+
+
 def test_a_long_document_is_hashed_once_and_a_huge_one_only_when_read_whole(tmp_path, monkeypatch):
     lengths = np.array([9, LONG_DOCUMENT + 1, HUGE_DOCUMENT + 1])
-    stream, entries = np.zeros(lengths.sum(), np.uint16), np.zeros(3, ENTRY)
+    stream, entries = np.random.default_rng(0).integers(2**16, size=lengths.sum()), np.zeros(3, ENTRY)
     entries["length"] = entries["stored"] = lengths
     entries["start"] = starts = lengths.cumsum() - lengths
     entries["hash"] = token_hashes(stream, starts, starts + lengths - 1)
-    stream.tofile(file := tmp_path / "tokens.bin")
+    stream.astype(np.uint16).tofile(file := tmp_path / "tokens.bin")
     Pool.write("a", 0, [(file, "uint16")], [entries], tmp_path / "pool")
     monkeypatch.setattr("moemix.data_mix.pool.CHECKED_DOCUMENTS", 0)
     pool, hashed = Pool(tmp_path / "pool"), Mock(wraps=xxh3_64_intdigest)
     monkeypatch.setattr("moemix.data_mix.pool.xxh3_64_intdigest", hashed)
-    for start in [*starts, *starts]:
-        pool.read(start, 2)
+    for start in [*(starts + 1), *(starts + 5)]:
+        assert pool.read(start, 3)[0].tolist() == stream[start : start + 3].tolist()
     pool.document(2)
     assert [len(call.args[0]) + 1 for call in hashed.call_args_list] == lengths[[0, 1, 0, 2]].tolist()

@@ -7,9 +7,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
-from xxhash import xxh3_64
 
-from ...common.files import atomic, check_size, damaged, read_json, write_json
+from ...common.files import atomic, check_size, damaged, digest, file_hash, read_json, write_json
 from ...data_mix.tokenizer import encoder_for
 
 VERSION = 1
@@ -20,12 +19,7 @@ Exchanges = list[tuple[str, str]]  # prompts and their responses; plain text is 
 
 
 def content_hash(files: Iterable[Path]) -> str:
-    content = xxh3_64()
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                content.update(block)
-    return content.hexdigest()
+    return digest([file_hash(path) for path in files])
 
 
 @dataclass(frozen=True)
