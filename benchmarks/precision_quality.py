@@ -16,6 +16,7 @@ from moemix.launch.plan import prepare_study
 from moemix.launch.runs import find_run
 from moemix.launch.study import Study, load_study
 from moemix.train import data_parallel
+from moemix.train.world import join_world
 from scipy import stats
 from simulated import SimulatedOps
 
@@ -31,7 +32,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("study")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--precisions", nargs=2, default=["fp8", "bf16"], metavar=("TRIED", "REFERENCE"))
+    parser.add_argument(
+        "--precisions", nargs=2, choices=["fp8", "bf16", "fp32"], default=["fp8", "bf16"],
+        help="the one that is tried, and its reference",
+    )  # fmt: skip
     parser.add_argument("--simulate", action="store_true")
     arguments = parser.parse_intermixed_args()
     if arguments.simulate:
@@ -49,9 +53,13 @@ def main() -> None:
     }
     if len(studies) < 2:
         parser.error("--precisions: name two that differ")
+    with join_world(given.train.device) as world:
+        for study in studies.values():
+            if not training.checked_data(study, [find_run(study)], world).corpus.held_out:
+                raise UserError(f"{arguments.study}: holds out no text to compare by; raise held_out.share")
     for precision, study in studies.items():
         losses.append(np.array([held_out_bits(study, seed) for seed in study.seeds]))
-        print(f"{precision}: {losses[-1].round(4)} bits per byte")
+        print(f"{precision}: {losses[-1].round(4)} bits per byte", flush=True)
     changes = losses[0] / losses[1] - 1
     low, high = stats.ttest_1samp(changes, 0).confidence_interval()
     tried, reference = arguments.precisions

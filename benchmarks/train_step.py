@@ -26,6 +26,7 @@ from statistics import median
 from unittest.mock import patch
 
 from moemix.common.errors import UserError, reported_errors
+from moemix.common.files import write_text
 
 BEGAN = time.perf_counter()
 
@@ -57,7 +58,8 @@ def open_study(arguments: argparse.Namespace, system: str):
     return load_study(write_demo(arguments.folder), [*usual, *arguments.overrides, *fixed])
 
 
-def measure(arguments: argparse.Namespace, system: str) -> dict:
+def measure(arguments: argparse.Namespace, system: str) -> Iterator[dict]:
+    """A system's row. Ours comes again with its overhead, so that a failure there does not lose it."""
     import torch
     from moemix.launch.plan import prepare_study
     from moemix.launch.runs import find_run
@@ -73,15 +75,18 @@ def measure(arguments: argparse.Namespace, system: str) -> dict:
             result = measure_peer(system, study.model, job, world, arguments)
         else:
             engine = make_engine(study, find_run(study), vocab, world)
-            result, taken = measure_ours(job, engine, world, arguments.profile)
+            result, taken = measure_ours(job, engine, world)
             result["masked"] = study.model.document_mask
         on_gpu = world.device.type == "cuda"
         peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(0).ru_maxrss * 1024
+        flops = result["tokens_per_s"] * study.model.flops_per_token(vocab, settings.seq_len)
+        row = {"system": system, **result, "mfu": flops / peak_flops(world.device), "peak_gib": peak / 2**30}
+        yield row
+        if arguments.profile and system not in PEERS:
+            profile(engine, taken[0], world.device)
         if system in PRECISIONS:
             bare = speed(bare_seconds(engine, taken, world.device), settings.step_tokens)
-            result["loop_overhead"] = 1 - result["tokens_per_s"] / bare["tokens_per_s"]
-        flops = result["tokens_per_s"] * study.model.flops_per_token(vocab, settings.seq_len)
-        return {"system": system, **result, "mfu": flops / peak_flops(world.device), "peak_gib": peak / 2**30}
+            yield row | {"loop_overhead": 1 - row["tokens_per_s"] / bare["tokens_per_s"]}
 
 
 def measure_peer(system: str, config, job, world, arguments: argparse.Namespace) -> dict:
@@ -102,9 +107,8 @@ def measure_peer(system: str, config, job, world, arguments: argparse.Namespace)
     }
 
 
-def measure_ours(job, engine, world, profile: bool) -> tuple[dict, list]:
+def measure_ours(job, engine, world) -> tuple[dict, list]:
     """The figures, and the steps that were taken."""
-    import torch
     from moemix.train.loop import train
 
     taken, first_step_s, take = [], [], engine.step
@@ -119,14 +123,18 @@ def measure_ours(job, engine, world, profile: bool) -> tuple[dict, list]:
 
     with patch.multiple(engine, step=watched, save=lambda: lambda _: []):
         train(replace(job, make_engine=lambda: engine), world)
-    if profile:
-        with torch.profiler.profile() as trace:
-            take(taken[0])[1].item()
-        order = f"self_{'device' if world.device.type == 'cuda' else 'cpu'}_time_total"
-        print(trace.key_averages().table(sort_by=order, row_limit=30), file=sys.stderr)
     tokens, lines = job.settings.step_tokens, (job.record.folder / "metrics.jsonl").read_text().splitlines()
     figures = speed([tokens / json.loads(line)["tokens_per_s"] for line in lines], tokens)
     return figures | {"first_step_s": first_step_s[0], "engine": engine.description}, taken
+
+
+def profile(engine, step, device) -> None:
+    import torch
+
+    with torch.profiler.profile() as trace:
+        engine.step(step)[1].item()
+    order = f"self_{'device' if device.type == 'cuda' else 'cpu'}_time_total"
+    print(trace.key_averages().table(sort_by=order, row_limit=30), file=sys.stderr)
 
 
 def bare_seconds(engine, steps: list, device) -> list[float]:
@@ -161,7 +169,8 @@ def speed(seconds: list[float], step_tokens: int) -> dict:
     return {"tokens_per_s": step_tokens / usual, "spread": (max(settled) - min(settled)) / usual}
 
 
-def in_own_process(arguments: argparse.Namespace, system: str, micro_batch: int) -> dict | None:
+def in_own_process(arguments: argparse.Namespace, system: str, micro_batch: int) -> tuple[dict | None, bool]:
+    """The system's last row, if any, and whether it ran to its end."""
     caches = () if arguments.warm else ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     cold = {name: str(arguments.folder / f"{name}-{system}-{micro_batch}") for name in caches}
     command = [sys.executable, *sys.argv, "--only", system, "--folder", str(arguments.folder)]
@@ -169,17 +178,17 @@ def in_own_process(arguments: argparse.Namespace, system: str, micro_batch: int)
     child = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | cold)
     if child.returncode == OUT_OF_MEMORY:
         print(f"{system} ran out of memory at micro-batch {micro_batch}", file=sys.stderr)
-        return in_own_process(arguments, system, micro_batch // 2) if micro_batch > 1 else None
-    return None if child.returncode else json.loads(child.stdout.splitlines()[-1])
+        if micro_batch > 1:
+            return in_own_process(arguments, system, micro_batch // 2)
+    rows = [json.loads(line) for line in child.stdout.splitlines() if line.startswith('{"system"')]
+    return rows[-1] if rows else None, not child.returncode
 
 
 def describe(row: dict) -> str:
-    notes = [f"{ratio:.2f}x {peer}" for peer, ratio in row["ratios"].items() if peer != row["system"]]
-    if "loop_overhead" in row:
-        notes.append(f"loader, logs and statistics {row['loop_overhead']:.1%}")
+    overhead = f"  loader, logs and statistics {row['loop_overhead']:.1%}" if "loop_overhead" in row else ""
     lines = [
         f"{row['system']:12} {row['tokens_per_s']:9,.0f} tokens/s  MFU {row['mfu']:5.1%}  "
-        f"{row['peak_gib']:5.1f} GiB  first step {row['first_step_s']:5.1f} s  {', '.join(notes)}",
+        f"{row['peak_gib']:5.1f} GiB  first step {row['first_step_s']:5.1f} s{overhead}",
         f"{row['engine']}; steps differ by up to {row['spread']:.1%}",
     ]
     if row.get("masked"):
@@ -195,19 +204,30 @@ def compare(arguments: argparse.Namespace) -> None:
     systems, study = arguments.systems or usual, open_study(arguments, "prepared")
     if missing := [name for name in systems if name not in PRECISIONS and not find_spec(name)]:
         raise UserError(f"{missing[0]} is not installed. Install it (see --help), or choose --systems")
+    if "torchtitan" in systems and study.model.experts and not torch.cuda.device_count():
+        raise UserError("torchtitan's experts need a GPU; choose other --systems")
     if study.train.steps < SETTLING_STEPS + 2:
         raise UserError(f"train.tokens gives {study.train.steps} steps; timing needs {SETTLING_STEPS + 2}")
     prepare_study(study)
-    rows = {system: in_own_process(arguments, system, arguments.peer_micro_batch) for system in systems}
-    results, failed = [row for row in rows.values() if row], [name for name in rows if not rows[name]]
-    peers = {row["system"]: row["tokens_per_s"] for row in results if row["system"] not in PRECISIONS}
+    results, failed = [], []
+    run = {name: getattr(arguments, name) for name in ("shape", "overrides", "vocab", "warm")}
+    run |= {"torch": torch.__version__, "results": results, "failed": failed}
+    for system in dict.fromkeys(systems):  # each is reported at once, as a GPU's time may run out
+        row, ended = in_own_process(arguments, system, arguments.peer_micro_batch)
+        if row:
+            results.append(row)
+            print(describe(row), flush=True)
+        if not ended:
+            failed.append(system)
+        peers = {row["system"]: row["tokens_per_s"] for row in results if row["system"] not in PRECISIONS}
+        for row in results:
+            others = peers.keys() - {row["system"]}
+            row["ratios"] = {peer: row["tokens_per_s"] / peers[peer] for peer in sorted(others)}
+        if arguments.json:
+            write_text(arguments.json, json.dumps(run, indent=1) + "\n")
     for row in results:
-        row["ratios"] = {peer: row["tokens_per_s"] / rate for peer, rate in peers.items()}
-        print(describe(row))
-    if arguments.json:
-        run = {name: getattr(arguments, name) for name in ("shape", "overrides", "vocab", "warm")}
-        run |= {"torch": torch.__version__, "results": results, "failed": failed}
-        arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+        for peer, ratio in row["ratios"].items():
+            print(f"{row['system']} is {ratio:.2f}x {peer}")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
@@ -233,7 +253,8 @@ def main() -> None:
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"--json: {arguments.json.parent} is not a folder")
     if arguments.only:
-        print(json.dumps(measure(arguments, arguments.only)))
+        for row in measure(arguments, arguments.only):
+            print(json.dumps(row), flush=True)
         return
     with tempfile.TemporaryDirectory() as folder:
         arguments.folder = Path(folder)
