@@ -34,10 +34,14 @@ Shard = tuple[Path, str]  # a .bin file, and the type of its tokens
 _mapped: dict[str, np.ndarray] = {}  # the shards that this process read first
 
 
+def token_hash(ids: np.ndarray) -> int:
+    """A document's `hash`, from its tokens without the eos."""
+    return xxh3_64_intdigest(ids.astype("<u4", copy=False).data)
+
+
 def token_hashes(ids: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The `hash` of each document in `ids`. It leaves out the eos."""
-    view, spans = ids.astype("<u4", copy=False).data, zip(begins.tolist(), ends.tolist(), strict=True)
-    return np.array([xxh3_64_intdigest(view[begin:end]) for begin, end in spans], np.uint64)
+    spans = zip(begins.tolist(), ends.tolist(), strict=True)
+    return np.array([token_hash(ids[begin:end]) for begin, end in spans], np.uint64)
 
 
 class _About(Stored):
@@ -162,9 +166,11 @@ class Pool:
 
     def _checked(self, entry: Entry) -> np.ndarray:
         """A document less its eos, which must match its hash."""
-        shard, _, start, length, _, expected = entry
-        tokens = self._stored(shard, start, start + length - 1)
-        if xxh3_64_intdigest(tokens.astype("<u4").data) != expected:
+        shard, stored, start, length, _, expected = entry
+        if stored > length:
+            raise damaged(self.folder / "entries.bin", self._home)
+        tokens = self._stored(shard, start, start + stored)[: length - 1]
+        if token_hash(tokens) != expected:
             raise self._damaged(shard)
         return tokens
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from ..code_data.perturb.kinds import VERSION
 from ..common.errors import UserError
@@ -18,7 +17,7 @@ from ..common.printing import tallied
 from ..common.progress import note
 from ..common.workers import write_missing
 from ..data_mix.corpus import Corpus
-from ..data_mix.pool import ENTRY, Pool
+from ..data_mix.pool import ENTRY, Pool, token_hash
 from ..data_mix.shards import token_type
 
 PART_TOKENS = 2**23
@@ -116,7 +115,7 @@ def _write_part(
                     if new[number] != old[number]:  # the others keep their very tokens
                         ids = flat[bounds[number] : bounds[number + 1]]
                     file.write(np.append(ids, pool.eos).astype(dtype).tobytes())
-                    name, length = xxh3_64_intdigest(ids.astype("<u4").data), len(ids) + 1
+                    name, length = token_hash(ids), len(ids) + 1
                     rows.append((0, length, start, length, len(new[number].encode()), name))
                     start += length
         (scratch / "entries.bin").write_bytes(np.array(rows, ENTRY).tobytes())

@@ -81,7 +81,7 @@ def test_each_shard_is_checked_on_opening_and_again_as_it_is_read(bench, small_p
     (pool,) = bench.prepare({"a": bench.write("a.jsonl", bench.documents("a", 900))}, share=0).pools["a"]
     for path, _ in pool.shards:
         whole = path.read_bytes()
-        os.truncate(path, len(whole) - 3)  # a read does not need the last eos
+        os.truncate(path, len(whole) - 1)
         for use in (lambda: Pool(pool.folder), lambda: pool.read(0, pool.tokens)):
             with pytest.raises(UserError, match=f"{path}: is cut off"):
                 use()
