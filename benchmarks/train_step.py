@@ -196,6 +196,13 @@ def describe(row: dict) -> str:
     return f"\n{'':13}".join(lines)
 
 
+def set_ratios(rows: list[dict]) -> None:
+    peers = {row["system"]: row["tokens_per_s"] for row in rows if row["system"] not in PRECISIONS}
+    for row in rows:
+        others = peers.keys() - {row["system"]}
+        row["ratios"] = {peer: row["tokens_per_s"] / peers[peer] for peer in sorted(others)}
+
+
 def compare(arguments: argparse.Namespace) -> None:
     import torch
     from moemix.launch.plan import prepare_study
@@ -219,10 +226,7 @@ def compare(arguments: argparse.Namespace) -> None:
             print(describe(row), flush=True)
         if not ended:
             failed.append(system)
-        peers = {row["system"]: row["tokens_per_s"] for row in results if row["system"] not in PRECISIONS}
-        for row in results:
-            others = peers.keys() - {row["system"]}
-            row["ratios"] = {peer: row["tokens_per_s"] / peers[peer] for peer in sorted(others)}
+        set_ratios(results)
         if arguments.json:
             write_text(arguments.json, json.dumps(run, indent=1) + "\n")
     for row in results:

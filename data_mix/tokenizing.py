@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from ..common.errors import UserError
-from ..common.files import atomic, damaged, digest, file_hash
+from ..common.files import atomic, damaged, digest
 from ..common.parts import Part
 from ..common.workers import batched
 from .hub import HubPart
@@ -57,9 +58,12 @@ class Shard:
 
     def documents(self) -> np.ndarray:
         path = self.folder / "documents.bin"
-        if not path.is_file() or file_hash(path) != self.about.checksum:
+        if not path.is_file():
             raise damaged(path)
-        return np.fromfile(path, DOCUMENT)
+        content = np.fromfile(path, np.uint8)
+        if xxh3_128_hexdigest(content.data) != self.about.checksum:
+            raise damaged(path)
+        return content.view(DOCUMENT)
 
     def build(self) -> None:
         if self.folder.exists() or (self.fast and self.tokenizer.slow_marker.exists()):
@@ -71,8 +75,8 @@ class Shard:
                     rows, dtype, blank = self._adopt(self.part, scratch)
                 else:
                     rows, dtype, blank = self._tokenize(self.part, scratch)
-                (scratch / "documents.bin").write_bytes(rows.tobytes())
-                checksum = file_hash(scratch / "documents.bin")
+                (scratch / "documents.bin").write_bytes(content := rows.tobytes())
+                checksum = xxh3_128_hexdigest(content)
                 about = _About(tokens=rows["length"].sum(), dtype=dtype.name, blank=blank, checksum=checksum)
                 about.write(scratch / "shard.json")
         except Disagreement:

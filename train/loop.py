@@ -112,10 +112,11 @@ def _run_steps(job: Job, world: World, checkpoints: Checkpoints, start: Checkpoi
             signalled, unsaved, unread, *counts = world.sum(
                 np.array([len(signals), checkpoints.has_failed(), bool(reading.exception()), *own])
             ).tolist()
-            if unread and number - 1 > done and not settings.saves_at(number - 1):
-                save(number - 1)
-            if unsaved or unread:
-                checkpoints.wait()  # raises the cause of a failed save
+            if unsaved:
+                checkpoints.wait()  # raises the cause
+            if unread:
+                if number - 1 > done and not settings.saves_at(number - 1):
+                    save(number - 1)
                 world.each(partial(raise_if_unread, reading))
             # All ranks of a replica have read the same rows.
             targets, real_tokens, *taken = (count * replicas.size // world.size for count in counts)
