@@ -36,10 +36,11 @@ def join(prompt: list[int], wholes: Sequence[list[int]], family: Hashable = None
 
 def token_nats(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> np.ndarray:
     """The loss of each target, with few rows of logits alive at once."""
-    rows = 4096 if hidden.is_cuda else 256
-    pieces = zip(hidden.split(rows), targets.split(rows), strict=True)
-    losses = [F.cross_entropy(logits(states), wanted, reduction="none") for states, wanted in pieces]
-    nats = torch.cat(losses).cpu().double().numpy()
+    rows = 4096 if hidden.is_cuda else 128  # below MAPPED_FLOATS, for vocabularies up to 65k
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)  # many small ones would fragment the heap
+    for piece in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
+        losses[piece] = F.cross_entropy(logits(hidden[piece]), targets[piece], reduction="none")
+    nats = losses.cpu().double().numpy()
     if not np.isfinite(nats).all():
         raise UserError("the model's loss is not finite: its weights are broken, or overflow their precision")
     return nats

@@ -32,7 +32,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         matrix, vocab = ops.matrix(head), len(master)  # the matrix may have more rows, of zeros
         losses = x.new_empty(len(x), dtype=torch.float32)
-        dx, dmatrix, rows = torch.empty_like(x) if training else None, None, ops.head_rows(vocab, x.device)
+        dx, dmatrix, rows = torch.empty_like(x) if training else None, None, ops.head_rows(master)
         for chunk in (slice(start, start + rows) for start in range(0, len(x), rows)):
             losses[chunk], dlogits = ops.cross_entropy(matmul(x[chunk], matrix.T), targets[chunk], vocab)
             if dx is not None:

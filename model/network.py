@@ -147,7 +147,11 @@ class Transformer(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., V] in fp32."""
         x, matrix = hidden.reshape(-1, hidden.shape[-1]), self.ops.matrix(self.head)
-        return self.ops.product(x, matrix.T)[:, : self.vocab_size].view(*hidden.shape[:-1], self.vocab_size)
+        rows = len(x)
+        if x.is_cpu and rows < 256:  # oneDNN keeps a kernel for each shape, which pins freed logits' memory
+            x = F.pad(x, (0, 0, 0, 2 ** (rows - 1).bit_length() - rows))
+        logits = self.ops.product(x, matrix.T)[:rows, : self.vocab_size]
+        return logits.view(*hidden.shape[:-1], self.vocab_size)
 
     def _run(
         self,

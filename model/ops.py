@@ -21,6 +21,7 @@ from .weight import Weight
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # layer, q [B,H,S,d], k, v [B,G,S,d] -> [B,H,S,d]
 Function = TypeVar("Function", bound=Callable)
+MAPPED_FLOATS = 2**23  # glibc reuses no block of 32 MiB or more, so each page of one is faulted in again
 
 
 class Heads(NamedTuple):
@@ -117,9 +118,14 @@ class Ops:
         rows = F.grouped_mm(inner, self.matrix(down).mT, offs=ends)
         return x + torch.zeros_like(x).index_add_(0, token_of_row, rows)
 
-    def head_rows(self, vocab: int, device: torch.device) -> int:
+    def head_rows(self, head: Tensor) -> int:
         """How many tokens' logits exist at once. On the CPU they should stay in the cache."""
-        return max(256, 2**20 // vocab) if device.type == "cpu" else head_rows(vocab)
+        vocab, hidden = head.shape
+        if not head.is_cpu:
+            return head_rows(vocab)
+        if max(128, hidden) * vocab < MAPPED_FLOATS <= 256 * vocab:  # each chunk makes a [V, D] gradient too
+            return 128
+        return max(256, 2**20 // vocab)
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
         """Each row's loss and its gradient, both zero where not scored. May overwrite the logits."""

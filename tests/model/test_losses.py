@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 
 class SmallChunks(Ops):
-    def head_rows(self, vocab, device):
+    def head_rows(self, head):
         return 7
 
 

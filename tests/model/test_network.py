@@ -88,6 +88,16 @@ def test_the_loss_by_domain_is_the_cross_entropy_of_the_logits(build, batch, ste
     assert_close(gradients["head.master"], torch.autograd.grad(expected, model.head.master)[0])
 
 
+@torch.no_grad()
+def test_logits_of_any_number_of_rows_take_few_shapes(build, monkeypatch):
+    model, shapes = build(), set()
+    hidden = torch.randn(300, model.config.hidden)
+    monkeypatch.setattr(model.ops, "product", lambda a, b: shapes.add(len(a)) or Ops().product(a, b))
+    for rows in [*range(257), 300]:
+        assert_close(model.logits(hidden[:rows]), hidden[:rows] @ model.head.master.T)
+    assert len(shapes) <= 10
+
+
 def test_a_caller_can_keep_a_cache_of_keys_and_values(build, batch):
     model, tokens, cache = build(), batch(2, 6).tokens, {}
 
