@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..common.errors import UserError
+from ..model.ops import matmul
 from ..model.stats import Totals, summarise
 from .engine import Step
 from .logs import Logs
@@ -41,12 +42,12 @@ def peak_flops(device: torch.device) -> float:
     side = 8192 if on_gpu else 1024
     matrix = torch.ones(side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
 
-    def seconds() -> float:
+    def seconds(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         return time.perf_counter() - began
 
-    return 2 * side**3 / min(seconds() for _ in range(10))
+    return 2 * side**3 / min(map(seconds, [torch.mm, matmul] * 5))  # a step uses both libraries
 
 
 class Moment:
