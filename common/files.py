@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -167,11 +168,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any], version: int) -> None:
-    write_text(path, json.dumps({"version": version, **content}, indent=1, allow_nan=False) + "\n")
+    stored = {"version": version, "crc": _crc(content), **content}
+    write_text(path, json.dumps(stored, indent=1, allow_nan=False) + "\n")
+
+
+def _crc(content: dict[str, Any]) -> int:
+    """Keys are not sorted, as numbers among them come back as text, which sorts otherwise."""
+    return zlib.crc32(json.dumps(content).encode())
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """What `write_json` stored, less its version. Asking for a key that it lacks raises Unreadable."""
+    """What `write_json` stored, once checked. Asking for a key that it lacks raises Unreadable."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -180,6 +187,8 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
         raise Unreadable(f"{path}: was not written by moemix")
     if (found := content.pop("version")) != version:
         raise UserError(f"{path}: has format version {found}, and this moemix reads version {version}")
+    if content.pop("crc", None) != _crc(content):
+        raise Unreadable(f"{path}: was edited or damaged since it was written")
     stored = _Stored(content)
     stored.path = path
     return stored

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from ..common.arrays import save_array
 from ..common.errors import UserError
 from ..common.files import atomic, damaged, digest, make_once
 from ..common.progress import note
@@ -150,7 +149,7 @@ def _scores(classifier: Classifier, corpus: Corpus, pool: Pool, folder: Path) ->
     stored = folder / f"scores-{digest([classifier.identity, _identity(corpus, [pool])])}"
     cuts = pool.lengths().cumsum().searchsorted(np.arange(PART_TOKENS, pool.tokens, PART_TOKENS))
     parts = [part for part in np.split(np.arange(len(pool)), cuts) if len(part)]
-    paths = [stored / f"{part[0]}-{part[-1]}.npy" for part in parts]
+    paths = [stored / f"{part[0]}-{part[-1]}.npz" for part in parts]
     work = partial(_score_part, classifier, corpus, pool)
     write_missing(work, parts, paths, f"Scoring {pool.name}", "documents", len)
     return np.concatenate([np.empty(0), *map(_stored_scores, paths, parts)])
@@ -158,14 +157,15 @@ def _scores(classifier: Classifier, corpus: Corpus, pool: Pool, folder: Path) ->
 
 def _stored_scores(path: Path, part: np.ndarray) -> np.ndarray:
     try:
-        return np.load(path).reshape(len(part))
-    except (ValueError, EOFError):
+        with path.open("rb") as stored, np.load(stored) as file:
+            return file["scores"].reshape(len(part))
+    except Exception:  # as in Routes.load
         raise damaged(path) from None
 
 
 def _score_part(classifier: Classifier, corpus: Corpus, pool: Pool, indices: np.ndarray, path: Path) -> None:
     with atomic(path) as scratch:
-        save_array(scratch, classifier.score(corpus.texts(pool, indices)))
+        np.savez(scratch, scores=classifier.score(corpus.texts(pool, indices)))  # a zip file has a CRC
 
 
 def _store_pools(settings: ScaffoldSettings, pools: Sequence[Pool], scores: np.ndarray, folder: Path) -> None:

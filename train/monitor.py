@@ -47,7 +47,8 @@ def peak_flops(device: torch.device) -> float:
         multiply(matrix, matrix)[0, 0].item()
         return time.perf_counter() - began
 
-    return 2 * side**3 / min(map(seconds, [torch.mm, matmul] * 5))  # a step uses both libraries
+    libraries: list[Callable] = [torch.mm, matmul]  # a step on the CPU uses both
+    return 2 * side**3 / min(map(seconds, libraries * 5))
 
 
 class Moment:

@@ -144,11 +144,11 @@ def _run(
 
 
 def _seal(report: dict[str, Any], out: Path) -> str:
-    """Changes if the report is edited, or one of its parts is lost or cut off."""
+    """Changes if one of the report's parts is lost or cut off."""
     sizes = [
         [file.stat().st_size for file in sorted(out.glob(f"{name}/part-*"))] for name in report["domains"]
     ]
-    return digest([report | {"seal": None}, sizes])
+    return digest(sizes)
 
 
 def _finished(out: Path) -> dict[str, Any]:

@@ -1,10 +1,15 @@
+import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from moemix.common import files
 from moemix.common.arrays import save_array
 from moemix.common.errors import UserError, reported_errors, require
@@ -118,6 +123,30 @@ def test_a_folder_is_written_through_a_link_but_never_under_the_user(tmp_path, m
     with atomic(tmp_path / "link") as scratch:
         write_json(scratch / "a.json", {"a": 1}, 1)
     assert read_json(tmp_path / "real/a.json", 1) == {"a": 1}
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.integers() | st.just("é"), inner),
+    max_leaves=8,
+)
+
+
+@given(JSON)
+def test_json_reads_back_however_an_editor_spaces_it(tmp_path_factory, value):
+    write_json(path := tmp_path_factory.getbasetemp() / "spaced.json", {"value": value}, 1)
+    text = json.dumps(json.loads(path.read_text()), indent="\t", ensure_ascii=False)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_json(path, 1) == json.loads(json.dumps({"value": value}))
+
+
+def test_no_flipped_bit_changes_what_json_is_read_as(tmp_path):
+    write_json(path := tmp_path / "a.json", content := {"bits": [2.5, 10], "name": "web"}, 1)
+    whole = path.read_bytes()
+    for at, bit in product(range(len(whole)), range(8)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+        with suppress(UserError):
+            assert read_json(path, 1) == content
 
 
 def test_json_nested_without_end_is_unreadable(tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from contextlib import contextmanager, suppress
 from unittest.mock import Mock
 
@@ -26,7 +27,9 @@ def test_a_full_disk_publishes_no_pool(bench, disk_full_at):
 
 
 def retyped(content):
-    return json.dumps({key: [key] if key != "version" else 1 for key in json.loads(content)}).encode()
+    """With the right CRC, as from a stranger."""
+    fields = {key: [key] for key in json.loads(content) if key not in ("version", "crc")}
+    return json.dumps({"version": 1, "crc": zlib.crc32(json.dumps(fields).encode()), **fields}).encode()
 
 
 DAMAGE = {

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from moemix.common.errors import UserError
+from moemix.common.files import write_json
 from moemix.launch.contrasts import study_contrasts
 from moemix.launch.plan import plan_study, prepare_study
 from moemix.launch.report import loss_curves, write_report
@@ -96,9 +97,9 @@ def test_a_study_is_reported_as_it_stands(small_study, capsys):
             report(small_study, change)
     assert (study.out / "report.html").read_text() == page
 
-    (run / "routing.json").write_text('{"version": 1}')
+    write_json(run / "routing.json", {}, 1)
     assert "lack current routing" in report(small_study, "seeds=[0, 1]")[1]
-    (run / "ledger.json").write_text('{"version": 1}')
+    write_json(run / "ledger.json", {}, 1)
     with pytest.raises(UserError, match=r"ledger\.json: is damaged"):
         report(small_study, "seeds=[0, 1]")
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from moemix.common.errors import UserError
+from moemix.common.files import write_json
 from moemix.launch.demo import write_demo
 from moemix.launch.export import export_blend, export_model
 from moemix.launch.runner import run_study
@@ -50,9 +51,11 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     run_study(study)
     expected = comparisons(study)
     (study.out / "full/seed-0/ledger.json").unlink()
-    (study.out / "full/seed-1/ledger.json").write_text('{"version": 1, "tokens": 3}')
+    write_json(study.out / "full/seed-1/ledger.json", {"tokens": 3}, 1)
     (study.out / "no_code/seed-0/ledger.json").write_text("{")
     next((study.out / "full/seed-0/scores").rglob("*.json")).write_text("{")
+    scores = next((study.out / "full/seed-1/scores").rglob("*.json"))
+    scores.write_text(scores.read_text().replace('"bits": [\n  ', '"bits": [\n  1'))
     (study.out / "full/seed-1/metrics.jsonl").unlink()
     (study.out / "no_code/seed-0/routing.json").unlink()
     for seed in (0, 1):  # the second has all its results, and so needs no checkpoint

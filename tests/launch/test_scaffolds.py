@@ -127,7 +127,7 @@ def test_another_threshold_neither_tokenizes_nor_trains_nor_scores(file):
         return {path: path.stat().st_mtime_ns for path in files if "/pools-" not in str(path)}
 
     before = stored()
-    assert {"model.bin", ".npy"} <= {name for path in before for name in (path.name, path.suffix)}
+    assert {"model.bin", ".npz"} <= {name for path in before for name in (path.name, path.suffix)}
     _, top = planned(file, "scaffolds.top=0.1", "arms.half.scaffold_share=0.3")
     _, tau = planned(file, "scaffolds.top=", "scaffolds.tau=0.5", "arms={natural: {}}")
     assert len(top.pools["math"][0]) == round(0.1 * sum(map(len, top.pools["math"])))
@@ -164,7 +164,7 @@ def test_scores_in_many_parts_give_the_same_pools(file, tmp_path, monkeypatch):
     monkeypatch.setattr(scaffolds, "PART_TOKENS", 1000)
     monkeypatch.setattr("moemix.common.workers.cores", lambda: 1)
     assert [pool.fingerprint for pool in scaffolds.scaffold_pools(study, corpus)] == expected
-    assert len(list(tmp_path.rglob("*.npy"))) > 5
+    assert len(list(tmp_path.rglob("*.npz"))) > 5
 
 
 @pytest.mark.parametrize(
@@ -208,11 +208,16 @@ def test_the_commands_and_a_study_that_is_given_their_classifier(file, tmp_path)
     assert "math/told" in page.read_text()
 
 
-@pytest.mark.parametrize("size", [0, 140])
-def test_damaged_scores_are_named(file, tmp_path, size):
+def with_a_flipped_score(content):
+    at = content.index(b"\n", content.index(b"NUMPY")) + 1
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda content: content[:140], with_a_flipped_score])
+def test_damaged_scores_are_named(file, tmp_path, damage):
     copy = shutil.copytree(file.parent, tmp_path / "copy") / file.name
     planned(copy)
-    for stored in load_study(copy).data_folder.glob("scaffolds/scores-*/*.npy"):
-        stored.write_bytes(stored.read_bytes()[:size])
-    with pytest.raises(UserError, match=r"\.npy: is cut off or damaged; delete"):
+    for stored in load_study(copy).data_folder.glob("scaffolds/scores-*/*.npz"):
+        stored.write_bytes(damage(stored.read_bytes()))
+    with pytest.raises(UserError, match=r"\.npz: is cut off or damaged; delete"):
         planned(copy, "scaffolds.top=0.123")

@@ -1,11 +1,11 @@
 import hashlib
-import json
 import shutil
 import struct
 
 import fasttext
 import pytest
 from moemix.common.errors import UserError
+from moemix.common.files import write_json
 from moemix.scaffold_classifier.classifier import POSITIVE, Classifier, feature_lines, is_whole
 
 
@@ -51,8 +51,7 @@ def test_a_folder_put_together_by_hand_is_refused(classifier, tmp_path):
 
     def refused(message, **changes):
         sha256 = hashlib.sha256((folder / "model.bin").read_bytes()).hexdigest()
-        about = classifier.about | {"version": 1, "sha256": sha256} | changes
-        (folder / "classifier.json").write_text(json.dumps(about))
+        write_json(folder / "classifier.json", classifier.about | {"sha256": sha256} | changes, 1)
         with pytest.raises(UserError, match=message):
             Classifier(folder).score(["text"])
 

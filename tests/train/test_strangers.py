@@ -7,7 +7,7 @@ import zlib
 import pytest
 import torch
 from moemix.common.errors import UserError
-from moemix.common.files import digest
+from moemix.common.files import digest, read_json, write_json
 from moemix.launch.training import make_engine
 from moemix.train.checkpoints import Checkpoint
 from moemix.train.weights import load_model
@@ -23,7 +23,8 @@ def run(run_of):
 
 
 def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    """With a new CRC, as a stranger could."""
+    write_json(path, read_json(path, 1) | changes, 1)
 
 
 def replace_tensors(run, content):
@@ -100,6 +101,7 @@ def test_a_damaged_record_is_refused_and_the_run_is_kept(run):
     settings = json.loads(whole)["settings"]
     for damage in (
         lambda: path.write_text(whole[:99]),
+        lambda: path.write_text(whole.replace('"finished"', '"unfinished"')),
         path.unlink,
         lambda: edit(path, state="done"),
         lambda: edit(path, engines=3),

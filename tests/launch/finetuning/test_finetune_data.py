@@ -1,6 +1,7 @@
 import pytest
 import torch
 from moemix.common.errors import UserError
+from moemix.common.files import write_json
 from moemix.common.records import read_records, write_records
 from moemix.launch.finetuning import runner
 from moemix.launch.finetuning.plan import plan_finetune
@@ -116,9 +117,10 @@ def test_faults_are_named_before_training(load, tmp_path, shared, code_record, o
 )
 def test_damaged_data_is_made_again(load, tmp_path, pattern):
     plan_finetune(load())
+    write_json(empty := tmp_path / "empty.json", {}, 1)
     for path in list(tmp_path.glob(f"tuned/_data/{pattern}")):
         whole = path.read_bytes()
-        for damaged in (b'{"version": 1}', whole[::-1]):
+        for damaged in (empty.read_bytes(), whole[::-1]):
             path.write_bytes(damaged)
             plan_finetune(load())
             assert path.read_bytes() == whole
