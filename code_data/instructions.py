@@ -117,7 +117,7 @@ def build_sets(
 
 def _is_report(path: Path) -> bool:
     try:
-        return "unused_replies" in read_json(path, VERSION)
+        return "unused_replies" in read_json(path, VERSION, edited_ok=True)
     except UserError:
         return False
 

@@ -52,6 +52,15 @@ def damaged(path: Path, folder: Path | None = None) -> Unreadable:
     return Unreadable(f"{path}: is cut off or damaged; delete {folder}, and run the command again")
 
 
+@contextmanager
+def mended_by_deleting(path: Path) -> Iterator[None]:
+    """For reading what is made again once `path` is gone."""
+    try:
+        yield
+    except Unreadable as error:
+        raise Unreadable(f"{error}; delete {path}, and run the command again") from error
+
+
 def check_size(path: Path, size: int, folder: Path | None = None) -> None:
     if not path.exists() or path.stat().st_size != size:
         raise damaged(path, folder)
@@ -177,7 +186,7 @@ def _crc(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def read_json(path: Path, version: int) -> dict[str, Any]:
+def read_json(path: Path, version: int, edited_ok: bool = False) -> dict[str, Any]:
     """What `write_json` stored, once checked. Asking for a key that it lacks raises Unreadable."""
     try:
         content = json.loads(path.read_bytes())
@@ -187,7 +196,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
         raise Unreadable(f"{path}: was not written by moemix")
     if (found := content.pop("version")) != version:
         raise UserError(f"{path}: has format version {found}, and this moemix reads version {version}")
-    if content.pop("crc", None) != _crc(content):
+    if content.pop("crc", None) != _crc(content) and not edited_ok:
         raise Unreadable(f"{path}: was edited or damaged since it was written")
     stored = _Stored(content)
     stored.path = path

@@ -150,7 +150,8 @@ class Pool:
     def _placed(self, first: int, stop: int) -> Iterable[tuple[int, Entry]]:
         """Documents' offsets and entries, which must agree on their lengths."""
         offsets, entries = self._offsets[first : stop + 1].tolist(), self._entries[first:stop].tolist()
-        if [offset + entry[3] for offset, entry in zip(offsets, entries, strict=False)] != offsets[1:]:
+        ends = [offset + entry[3] for offset, entry in zip(offsets, entries, strict=False)]
+        if not 0 <= first < stop <= len(self) or ends != offsets[1:]:
             self._check_entries()
             raise damaged(self.folder / "offsets.bin", self._home)
         return zip(offsets, entries, strict=False)

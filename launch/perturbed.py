@@ -12,7 +12,17 @@ import numpy as np
 
 from ..code_data.perturb.kinds import VERSION
 from ..common.errors import UserError
-from ..common.files import atomic, check_size, digest, make_once, read_json, write_json
+from ..common.files import (
+    atomic,
+    check_size,
+    damaged,
+    digest,
+    file_hash,
+    make_once,
+    mended_by_deleting,
+    read_json,
+    write_json,
+)
 from ..common.printing import tallied
 from ..common.progress import note
 from ..common.workers import write_missing
@@ -41,7 +51,8 @@ def perturbed_pool(
 
 def outcomes(pool: Pool) -> dict[str, Any]:
     """Of a perturbed pool: its `documents` by outcome, its `rho`, and a line on the code left `untouched`."""
-    return read_json(pool.folder.with_name("outcomes.json"), 1)
+    with mended_by_deleting(pool.folder):
+        return read_json(pool.folder.with_name("outcomes.json"), 1)
 
 
 def _build(corpus: Corpus, pool: Pool, kind: str, folder: Path, workers: int | None) -> None:
@@ -55,10 +66,14 @@ def _build(corpus: Corpus, pool: Pool, kind: str, folder: Path, workers: int | N
     work = partial(_write_part, corpus.tokenizer_file, dtype, pool, kind)
     write_missing(work, parts, folders, f"{kind}: {pool.name}", "documents", len, workers)
 
-    counts = sum((Counter(read_json(path / "counts.json", 1)) for path in folders), Counter[str]())
-    entries = np.zeros(len(pool), ENTRY)
+    counts, entries = Counter[str](), np.zeros(len(pool), ENTRY)
     for number, (part, path) in enumerate(zip(parts, folders, strict=True)):
         check_size(path / "entries.bin", len(part) * ENTRY.itemsize)
+        with mended_by_deleting(path):
+            made = read_json(path / "part.json", 1)
+        if file_hash(path / "entries.bin") != made["checksum"]:
+            raise damaged(path / "entries.bin")
+        counts.update(made["counts"])
         entries[part] = np.fromfile(path / "entries.bin", ENTRY)
         entries["shard"][part] = number
     # Without its comments, a document may be empty, or the very text of a held-out one.
@@ -119,4 +134,5 @@ def _write_part(
                     rows.append((0, length, start, length, len(new[number].encode()), name))
                     start += length
         (scratch / "entries.bin").write_bytes(np.array(rows, ENTRY).tobytes())
-        write_json(scratch / "counts.json", dict(counts), 1)
+        checksum = file_hash(scratch / "entries.bin")
+        write_json(scratch / "part.json", {"counts": counts, "checksum": checksum}, 1)

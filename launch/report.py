@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from ..common.errors import UserError
-from ..common.files import read_json
+from ..common.files import Unreadable, read_json
 from ..common.printing import result_console
 from ..common.progress import note, short
 from ..common.settings import Settings
@@ -46,7 +46,10 @@ def write_report(study: Study, data: StudyData, pdf: bool = False) -> Path:
     routes = {key: kept for key, run in routed.items() if (kept := run_routes(study, data, run))}
     mixtures = {arm: data.mixture(arm, 0) for arm in study.arms}
     accounts = {arm: mixture.account(mixture.totals) for arm, mixture in mixtures.items()}
-    ledgers = {key: read_json(run.ledger, LEDGER_VERSION) for key, run in finished.items()}
+    try:
+        ledgers = {key: read_json(run.ledger, LEDGER_VERSION) for key, run in finished.items()}
+    except Unreadable as error:
+        raise UserError(f"{error}; `moemix study` makes it again") from error
 
     wanted = len(data.corpus.held_out) + len(study.eval.tasks)
     lacking = {

@@ -4,6 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
+from ..common.errors import UserError
 from ..common.files import Unreadable, read_json
 from ..common.progress import note
 from ..data_mix.ledger import LEDGER_VERSION
@@ -58,11 +59,16 @@ def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
     """A finished run may lose its checkpoints, to free the disk, once nothing more is asked of it."""
     if run_state(study, data, run) != "finished":
         return False
+    saved = saved_steps(run.folder)
     try:
         ledger = read_json(run.ledger, LEDGER_VERSION)
-    except Unreadable:
-        return False
-    if study.train.steps in saved_steps(run.folder):  # from which the ledger can be written again
+    except Unreadable as error:
+        if saved or not run.ledger.exists():
+            return False
+        raise UserError(
+            f"{error}, and the run keeps no checkpoint. Restore this file, or delete it to train again"
+        ) from error
+    if study.train.steps in saved:  # from which the ledger can be written again
         mixture = run_mixture(data, run)
         return ledger == mixture.account(mixture.totals)
     return _is_scored(study, data, run)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..common.errors import UserError
-from ..common.files import atomic, damaged, digest, make_once
+from ..common.files import atomic, damaged, digest, make_once, mended_by_deleting
 from ..common.progress import note
 from ..common.workers import write_missing
 from ..data_mix.arms import exact
@@ -92,7 +92,8 @@ def study_classifier(study: Study, corpus: Corpus) -> Classifier:
         note(describe(train_classifier(positive, negative, stored, settings)))
 
     make_once(stored, train)
-    return Classifier(stored)
+    with mended_by_deleting(stored):
+        return Classifier(stored)
 
 
 def audit_study(

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...common.cache import work_folder
 from ...common.errors import UserError
-from ...common.files import atomic, digest, expand_home, read_json, write_json
+from ...common.files import Unreadable, atomic, digest, expand_home, read_json, write_json
 from ...common.formats import RECORD_SUFFIXES, layout, read_file, suffix
 from ...common.parts import stamp
 from ...common.printing import tallied
@@ -115,7 +115,7 @@ def _stored(job: Job, folder: Path, numbered: tuple[int, list[Record]]) -> Batch
     """Only the fields that changed are stored, as the others may be of types that JSON lacks."""
     number, records = numbered
     path = folder / f"{number}.json"
-    if path.exists():
+    with suppress(Unreadable):
         stored = read_json(path, VERSION)
         pairs = zip(records, stored["changes"], strict=True)
         return [record.fields | change for record, change in pairs], Counter(stored["counts"])

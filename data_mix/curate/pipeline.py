@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...common.errors import UserError
-from ...common.files import clear_partial, digest, expand_home, locked, publish, read_json, remove, write_json
+from ...common.files import (
+    clear_partial,
+    digest,
+    expand_home,
+    locked,
+    mended_by_deleting,
+    publish,
+    read_json,
+    remove,
+    write_json,
+)
 from ...common.printing import tallied
 from ...common.progress import progress
 from ..executors import ExecutorSettings, run_tasks
@@ -122,8 +132,10 @@ def _deduplicate(sorter: Sorter, folders: list[Path], run: Path, tally: Tally) -
     tasks = [task for task in enumerate(folders) if not writer.tally_file(task[0]).exists()]
     _run("Writing", "parts", writer, tasks, executor, run)
     for number, folder in enumerate(folders):
-        tally.add_saved(folder / "tally.json")
-        tally.add_saved(writer.tally_file(number))
+        with mended_by_deleting(folder):
+            tally.add_saved(folder / "tally.json")
+        with mended_by_deleting(written := writer.tally_file(number)):
+            tally.add_saved(written)
     for reason in ("exact_duplicate", "near_duplicate"):
         for example in tally.examples.get(f"dropped/{reason}", ()):
             example["detail"] = f"repeats {origin_of(int(example['detail']), folders)}"
@@ -144,18 +156,18 @@ def _run(
 
 
 def _seal(report: dict[str, Any], out: Path) -> str:
-    """Changes if one of the report's parts is lost or cut off."""
+    """Changes if the report is edited, or one of its parts is lost or cut off."""
     sizes = [
         [file.stat().st_size for file in sorted(out.glob(f"{name}/part-*"))] for name in report["domains"]
     ]
-    return digest(sizes)
+    return digest([report | {"seal": None}, sizes])
 
 
 def _finished(out: Path) -> dict[str, Any]:
     """The report of the curation that `out` holds, if any."""
     if not (out / REPORT).exists():
         return {}
-    report = read_json(out / REPORT, VERSION)
+    report = read_json(out / REPORT, VERSION, edited_ok=True)  # the seal tells, and --overwrite mends it
     names = report.get("domains") if "fingerprint" in report else None
     # These folders may be removed, so each must be a plain name.
     if not isinstance(names, dict) or any(not name[:1].isalnum() or "/" in name for name in names):

@@ -129,6 +129,15 @@ def test_no_flipped_bit_changes_the_tokens_that_are_read(sound, data, name, by_d
         assert np.array_equal(np.concatenate(parts), stream)
 
 
+@pytest.mark.parametrize("byte", [b"\0", b"\x7f"])
+def test_offsets_that_are_overwritten_in_a_run_give_no_window_of_eos(bench, byte):
+    (pool,) = bench.prepare({"a": bench.write("a.jsonl", bench.documents("a"))}, share=0).pools["a"]
+    path = pool.folder / "offsets.bin"
+    path.write_bytes(byte * path.stat().st_size)
+    with pytest.raises(UserError, match=r"offsets\.bin: is cut off or damaged"):
+        pool.read(5, 20)
+
+
 @pytest.mark.parametrize("name", ["tokens.bin", "entries.bin", "offsets.bin"])
 def test_a_read_names_the_file_that_changed_and_the_advice_mends_it(bench, name):
     domains = {"a": bench.write("a.jsonl", texts := bench.documents("a"))}

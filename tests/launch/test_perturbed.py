@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -129,6 +130,24 @@ def test_pools_are_stored_and_a_stopped_build_goes_on(file, monkeypatch):
     shutil.rmtree(pool.folder)
     monkeypatch.setattr(perturbed, "_write_part", lambda *_: pytest.fail("a part was made again"))
     assert list(data.corpus.texts(prepared(file, arm)[1].perturbed["code", "keywords-nonsense"][0])) == texts
+
+
+@pytest.mark.parametrize("name", ["part-0/entries.bin", "part-0/part.json", "outcomes.json"])
+def test_a_damaged_part_loses_no_document(file, tmp_path, name):
+    def planned():
+        study, data = prepared(file, BARE, f"data={tmp_path}")
+        plan_study(study, data)
+        return data.perturbed["code", "remove-comments"][0]
+
+    whole = planned()
+    path = whole.folder.parent / name
+    path.write_bytes(bytes(64) + path.read_bytes()[64:])
+    if name.startswith("part"):
+        shutil.rmtree(whole.folder)
+    with pytest.raises(UserError, match=name) as caught:
+        planned()
+    shutil.rmtree(re.search("delete (.*), and", str(caught.value))[1])
+    assert planned().fingerprint == whole.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,16 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     assert {json.loads(path.read_text())["tokens"] for path in study.out.glob("*/*/ledger.json")} == {3072}
 
 
+def test_an_edited_ledger_does_not_cost_a_run_that_has_freed_its_checkpoints(small_study):
+    run_study(study := load_study(small_study))
+    run = find_run(study)
+    shutil.rmtree(run.folder / "checkpoints")
+    run.ledger.write_text(run.ledger.read_text().replace("3072", "3073"))
+    with pytest.raises(UserError, match=r"ledger\.json: was edited .* Restore this file"):
+        run_study(study)
+    assert not (run.folder / "checkpoints").exists()
+
+
 def test_a_finished_study_is_reported_without_torch_or_a_gpu(small_study, monkeypatch):
     run_study(load_study(small_study))
     monkeypatch.setitem(sys.modules, "moemix.launch.training", None)

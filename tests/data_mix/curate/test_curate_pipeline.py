@@ -277,6 +277,14 @@ def test_a_curation_that_lost_a_part_is_not_taken_for_finished(corpus, tmp_path)
     assert len(stored(tmp_path / "out")["web"]) == 40
 
 
+def test_an_edited_report_is_replaced_on_request(corpus, tmp_path):
+    report, path = curate(corpus, tmp_path / "out", ONE), tmp_path / "out/report.json"
+    path.write_text(path.read_text().replace('"documents": 40', '"documents": 41'))
+    with pytest.raises(UserError, match="has changed since it was curated"):
+        curate(corpus, tmp_path / "out", ONE)
+    assert curate(corpus, tmp_path / "out", ONE, overwrite=True) == report
+
+
 def test_bad_arguments_are_named(corpus, tmp_path):
     with pytest.raises(UserError, match="an input is empty"):
         curate("", tmp_path / "out")
