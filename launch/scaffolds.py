@@ -160,7 +160,7 @@ def _stored_scores(path: Path, part: np.ndarray) -> np.ndarray:
     try:
         with path.open("rb") as stored, np.load(stored) as file:
             return file["scores"].reshape(len(part))
-    except Exception:  # as in Routes.load
+    except Exception:  # zipfile and NumPy raise many kinds, by where the damage lies
         raise damaged(path) from None
 
 
