@@ -1,8 +1,8 @@
-"""Array and tensor files, written so that a full disk raises OSError."""
+"""Array and tensor files, for which a full disk raises OSError, and damage Unreadable."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .files import open_to_readers
+from .files import Unreadable, open_to_readers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +20,16 @@ def save_array(path: Path, array: np.ndarray) -> None:
     """Write a .npy file. Given a real file, NumPy would write through C and miss an error on closing it."""
     with path.open("wb") as file:
         np.save(SimpleNamespace(write=file.write), array)
+
+
+@contextmanager
+def open_arrays(path: Path, if_damaged: Unreadable) -> Iterator[Mapping[str, np.ndarray]]:
+    """A .npz file's arrays. Each is checked against its CRC as it is read."""
+    try:
+        with path.open("rb") as stored, np.load(stored) as arrays:
+            yield arrays
+    except Exception:  # zipfile and NumPy raise a dozen kinds, by where the damage lies
+        raise if_damaged from None
 
 
 @contextmanager

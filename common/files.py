@@ -48,8 +48,7 @@ def expand_home(path: str | Path) -> Path:
 
 def damaged(path: Path, folder: Path | None = None) -> Unreadable:
     """The error for a file in a folder (by default, its own) that is made again once it is gone."""
-    folder = folder or path.parent
-    return Unreadable(f"{path}: is cut off or damaged; delete {folder}, and run the command again")
+    return _advise_deleting(folder or path.parent, f"{path}: is cut off or damaged")
 
 
 @contextmanager
@@ -58,7 +57,11 @@ def mended_by_deleting(path: Path) -> Iterator[None]:
     try:
         yield
     except Unreadable as error:
-        raise Unreadable(f"{error}; delete {path}, and run the command again") from error
+        raise _advise_deleting(path, str(error)) from error
+
+
+def _advise_deleting(path: Path, fault: str) -> Unreadable:
+    return Unreadable(f"{fault}; delete {path}, and run the command again")
 
 
 def check_size(path: Path, size: int, folder: Path | None = None) -> None:

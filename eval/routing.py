@@ -14,6 +14,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import entr, rel_entr
 
+from ..common.arrays import open_arrays
 from ..common.files import Unreadable, atomic
 from .results import Contrast, RunKey
 from .statistics import discovery_alpha, over_seeds
@@ -33,12 +34,9 @@ class Routes:
 
     @classmethod
     def load(cls, path: Path) -> "Routes":
-        try:
-            with path.open("rb") as stored, np.load(stored) as file:
-                names, experts = file["names"].tolist(), int(file["experts"])
-                return cls(file["choices"], file["domains"], file["fit"], names, experts)
-        except Exception:  # zipfile and NumPy raise a dozen kinds, by where the damage lies
-            raise Unreadable(f"{path}: is damaged or missing; run `moemix routing`") from None
+        with open_arrays(path, Unreadable(f"{path}: is damaged or missing; run `moemix routing`")) as file:
+            names, experts = file["names"].tolist(), int(file["experts"])
+            return cls(file["choices"], file["domains"], file["fit"], names, experts)
 
     def counts(self, tokens: np.ndarray | slice = slice(None)) -> np.ndarray:
         """[D, L, E]"""

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common.arrays import open_arrays
 from ..common.errors import UserError
 from ..common.files import atomic, damaged, digest, make_once, mended_by_deleting
 from ..common.progress import note
@@ -157,11 +158,8 @@ def _scores(classifier: Classifier, corpus: Corpus, pool: Pool, folder: Path) ->
 
 
 def _stored_scores(path: Path, part: np.ndarray) -> np.ndarray:
-    try:
-        with path.open("rb") as stored, np.load(stored) as file:
-            return file["scores"].reshape(len(part))
-    except Exception:  # zipfile and NumPy raise many kinds, by where the damage lies
-        raise damaged(path) from None
+    with open_arrays(path, damaged(path)) as file:
+        return file["scores"].reshape(len(part))
 
 
 def _score_part(classifier: Classifier, corpus: Corpus, pool: Pool, indices: np.ndarray, path: Path) -> None:
