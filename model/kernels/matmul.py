@@ -92,26 +92,33 @@ def matmul(gpu: Gpu, a: Rows, weight: Weight, plan: Plan | None, backward: bool 
 
 @triton.jit
 def _expert_gradient(
-    dy, dy_scale, x, x_scale, grad, bounds, rows,
-    E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
+    dy, dy_scale, x, x_scale, grad, bounds,
+    N: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    if not TMA:
-        dy, x = _described(dy, rows, N, BK, 128), _described(x, rows, K, BK, 128)
-        grad = _described(grad, E * N, K, 128, 128)
+    """The sums are deterministic: where a last tile overlaps the next expert's first, it adds zeros."""
     k, n, expert = tl.program_id(0) * 128, tl.program_id(1) * 128, tl.program_id(2)
-    end = tl.load(bounds + expert + 1)
-    # Pipelined, this loop would take so much shared memory that a processor held one program, not two.
-    for first in tl.range(tl.load(bounds + expert), end, STRETCH, num_stages=1):
-        acc = tl.zeros((128, 128), tl.float32)
-        for row in range(first, tl.minimum(first + STRETCH, end), BK):
-            if dy_scale is not None:
+    start, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    acc = tl.zeros((128, 128), tl.float32)
+    if dy_scale is not None:
+        # Pipelined, this loop would take so much shared memory that a processor held one program, not two.
+        for first in tl.range(start, end, STRETCH, num_stages=1):
+            acc = tl.zeros_like(acc)
+            for row in range(first, tl.minimum(first + STRETCH, end), BK):
                 acc = tl.dot(dy.load([n, row]), x.load([k, row]).T, acc)
-            else:
-                acc = tl.dot(dy.load([row, n]).T, x.load([row, k]), acc)
-        if dy_scale is not None:
-            acc *= tl.load(dy_scale) * tl.load(x_scale)
-        # The sum is deterministic: where a last tile overlaps the next expert's first, it adds zeros.
+            grad.atomic_add([expert * N + n, k], acc * (tl.load(dy_scale) * tl.load(x_scale)))
+    elif TMA:
+        for row in range(start, end, BK):
+            acc = tl.dot(dy.load([row, n]).T, x.load([row, k]), acc)
         grad.atomic_add([expert * N + n, k], acc)
+    else:
+        # A descriptor would not load its transposed blocks ahead, and would fence the GPU for each atomic.
+        ks, ns = k + tl.arange(0, 128)[None, :], n + tl.arange(0, 128)[:, None]
+        for row in range(start, end, BK):
+            rows = tl.cast(row, tl.int64) + tl.arange(0, BK)
+            turned = tl.load(dy + rows[None, :] * N + ns, ns < N)
+            acc = tl.dot(turned, tl.load(x + rows[:, None] * K + ks, ks < K), acc)
+        own = grad + expert.to(tl.int64) * N * K
+        tl.atomic_add(own + ns * K + ks, acc, (ns < N) & (ks < K), sem="relaxed")
 
 
 def add_gradient(gpu: Gpu, weight: Weight, dy: Rows, x: Rows, plan: Plan | None) -> None:
@@ -124,8 +131,8 @@ def add_gradient(gpu: Gpu, weight: Weight, dy: Rows, x: Rows, plan: Plan | None)
         bk, warps, stages = (128, 4, 3) if fp8 else (64, 8, 4) if gpu.major == 9 else (32, 8, 3)
         _expert_gradient[(triton.cdiv(k, TILE), triton.cdiv(n, TILE), experts)](
             _blocks(gpu, dy.data, bk, TILE), dy.scale, _blocks(gpu, x.data, bk, TILE), x.scale,
-            _blocks(gpu, grad.view(-1, k), TILE, TILE), plan.bounds, len(plan.choice_of_row),
-            experts, n, k, bk, gpu.major >= 9, num_warps=warps, num_stages=stages,
+            _blocks(gpu, grad.view(-1, k), TILE, TILE), plan.bounds,
+            n, k, bk, gpu.major >= 9, num_warps=warps, num_stages=stages,
         )  # fmt: skip
     elif dy.scale is not None and x.scale is not None:
         grad += torch._scaled_mm(dy.data, x.data.T, dy.scale, x.scale, out_dtype=torch.float32)

@@ -9,16 +9,27 @@ import torch
 import triton
 from moemix.model.config import ModelConfig
 from moemix.model.inputs import Inputs, StepSize, Warmup
+from moemix.model.kernels.loss import cross_entropy
 from moemix.model.kernels.ops import TritonOps
-from moemix.model.kernels.plan import make_plan
+from moemix.model.kernels.plan import make_plan, whole_tiles
 from moemix.model.network import Transformer
 from moemix.model.ops import Ops
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
+SHARED_BYTES = {86: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+TENSOR_CORES = {86: "HMMA", 90: "[HQ]GMMA", 100: "UTC[HQ]MMA", 120: "[HQ]MMA"}
 KERNELS = {"_norm", "_norm_backward", "_norm_rotate", "_norm_rotate_backward", "_cross_entropy"}
 KERNELS |= {"_cast", "_swiglu", "_combine", "_matmul", "_expert_gradient"}
+FROM_TRITON_3_7 = pytest.mark.skipif(
+    triton.__version__.startswith("3.6."), reason="its TMA has a call to the driver, which takes stack"
+)
+
+
+def inspected(kernel, tmp_path, tool, option):
+    (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+    command = [getattr(triton.knobs.nvidia, tool).path, option, tmp_path / "cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def meta_step(ops, vocab=50257, rows=4, length=4096, recompute=False, **changes):
@@ -42,6 +53,8 @@ def meta_step(ops, vocab=50257, rows=4, length=4096, recompute=False, **changes)
         (90, "fp8", {"preset": "paper-32e"}),
         (90, "bf16", {"preset": "proxy", "hidden": 768, "heads": 12, "head_size": 64, "top_k": 3}),
         (86, "bf16", {"preset": "paper-16e"}),
+        (100, "fp8", {"preset": "paper-16e"}),
+        pytest.param(120, "bf16", {"preset": "paper-16e"}, marks=FROM_TRITON_3_7),
     ],
 )
 def test_every_kernel_compiles_and_fits(compiled_for, tmp_path, capability, precision, changes):
@@ -51,20 +64,31 @@ def test_every_kernel_compiles_and_fits(compiled_for, tmp_path, capability, prec
         {"_transpose", "_cast_weight"} if precision == "fp8" else set()
     )
     for kernel in kernels:
-        ptx = kernel.asm["ptx"]
-        (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
-        )
-        assert b" STACK:0 " in usage, f"{kernel.name} spills registers"
+        usage = inspected(kernel, tmp_path, "cuobjdump", "-res-usage")
+        assert " STACK:0 " in usage, f"{kernel.name} spills registers"
         side_by_side = 2 if (kernel.name, precision) == ("_expert_gradient", "fp8") else 1
         assert side_by_side * kernel.metadata.shared <= SHARED_BYTES[capability]
         if kernel.name in ("_matmul", "_expert_gradient"):
-            operands = {"fp8": "e4m3", "bf16": "bf16"}[precision]
-            assert re.search(rf"{'wgmma.mma_async' if capability == 90 else 'mma.sync'}\S*{operands}", ptx)
-            assert ("cp.async.bulk.tensor" if capability == 90 else "cp.async.cg") in ptx, kernel.name
+            code = inspected(kernel, tmp_path, "nvdisasm", "-c")
+            cores = re.findall(rf"\b{TENSOR_CORES[capability]}\b", code)
+            assert cores and all(("Q" in name) == (precision == "fp8") for name in cores), kernel.name
+            assert ("UTMALDG" if capability >= 90 else "LDGSTS") in code, kernel.name
+            assert not re.search(r"LDG\.E\S*\.128", code), f"{kernel.name} waits for an operand"
+            assert not re.search(r"MEMBAR\S*GPU", code), f"{kernel.name} fences the whole GPU"
     vectorised = {kernel.name for kernel in kernels if re.search(r"ld\.global\S*\.v[24]", kernel.asm["ptx"])}
     assert vectorised >= KERNELS - {"_matmul", "_expert_gradient"}
+
+
+@pytest.mark.parametrize("vocab", [4096, 16_001])
+def test_cross_entropy_needs_fewer_instructions_than_its_memory_has_time_for(compiled_for, tmp_path, vocab):
+    """An H100 issues about 10 of a thread's instructions for each byte that it moves; half may be used."""
+    kernels, stride = compiled_for(90), whole_tiles(vocab)
+    logits = torch.empty(8, stride, dtype=torch.bfloat16, device="meta")
+    cross_entropy(logits, torch.empty(8, dtype=torch.long, device="meta"), vocab)
+    (kernel,) = kernels
+    code = inspected(kernel, tmp_path, "nvdisasm", "-c")  # a row is one block, so nothing loops
+    instructions = len(re.findall(r"/\*[0-9a-f]{4}\*/", code)) * 32 * kernel.metadata.num_warps
+    assert 1 < instructions / (2 * logits[0].nbytes) < 5
 
 
 class OnDeviceAlone(TorchDispatchMode):

@@ -6,7 +6,7 @@ import triton
 from moemix.model.inputs import Warmup
 from moemix.model.kernels import heads, loss, matmul, norms, rows
 from moemix.model.kernels.ops import TritonOps
-from moemix.model.kernels.plan import Plan, make_plan
+from moemix.model.kernels.plan import Plan, make_plan, whole_tiles
 from moemix.model.ops import Heads, Ops
 from moemix.model.weight import Weight
 from torch.testing import assert_close
@@ -39,8 +39,12 @@ def test_gradients_are_the_references(build, batch, step, errors, precision, maj
     assert max(errors(found[2], expected[2]).values()) < TOLERANCE[precision]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp8", 0.1)])
-def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(weight_of, errors, precision, tolerance):
+@pytest.mark.parametrize(
+    ("precision", "major", "tolerance"), [("fp32", 9, 1e-5), ("fp32", 8, 1e-5), ("fp8", 9, 0.1)]
+)
+def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(
+    weight_of, errors, precision, major, tolerance
+):
     torch.manual_seed(0)
     experts = torch.repeat_interleave(torch.tensor([127, 0, 1, 129]))[torch.randperm(257), None]
     x, dy = torch.randn(2, 257, 272).bfloat16()
@@ -59,7 +63,7 @@ def test_experts_with_0_1_127_and_129_tokens_add_to_their_gradients(weight_of, e
             found |= {(name, expert): weight.master.grad[expert] - 0.25 for expert in (0, 2, 3)}
         return found
 
-    assert max(errors(run(TritonOps(precision, 9, 3)), run(Ops())).values()) < tolerance
+    assert max(errors(run(TritonOps(precision, major, 3)), run(Ops())).values()) < tolerance
 
 
 def test_a_crowded_experts_gradient_survives_hoppers_short_fp8_accumulator(monkeypatch):
@@ -123,11 +127,20 @@ def test_copies_are_remade_in_place_and_stand_in_for_the_masters(build, batch, s
     assert all(gradient.isfinite().all() for gradient in step(model, inputs)[2].values())
 
 
-def test_cross_entropy_over_several_blocks_of_an_odd_vocabulary():
-    logits, targets = torch.randn(3, 40_064) * 5, torch.tensor([40_000, -100, 0])
-    losses, gradient = loss.cross_entropy(logits.clone(), targets, 40_001)
-    assert_close((losses, gradient[:, :40_001]), Ops().cross_entropy(logits[:, :40_001], targets, 40_001))
-    assert not gradient[:, 40_001:].any()
+@pytest.mark.parametrize("vocab", [3, 128, 16_383, 16_384, 16_385, 32_768, 40_001])
+@pytest.mark.parametrize("shift", [0, -90, 90])
+def test_cross_entropy_at_the_edges_of_its_blocks(vocab, shift):
+    torch.manual_seed(0)
+    logits = torch.zeros(4, whole_tiles(vocab))
+    logits[:, :vocab] = torch.randn(4, vocab) * 5 + shift
+    targets = torch.tensor([vocab - 1, -100, 0, logits[3, :vocab].argmax()])
+    exact = logits[:, :vocab].double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact, targets, reduction="none")
+    expected.sum().backward()
+    losses, gradient = loss.cross_entropy(logits, targets, vocab)
+    assert_close(losses, expected.detach().float(), atol=2e-5 if shift else 1e-5, rtol=1e-6)
+    assert_close(gradient[:, :vocab], exact.grad.float())
+    assert not gradient[:, vocab:].any() and not gradient[1].any()
 
 
 def test_offsets_past_2_to_the_31(monkeypatch):
