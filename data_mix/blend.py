@@ -22,12 +22,12 @@ def megatron_blend(mixture: Mixture, totals: Mapping[str, int]) -> dict[Path, fl
     }
 
 
-def write_blend(mixture: Mixture, path: Path) -> list[str]:
+def write_blend(mixture: Mixture, path: str | Path) -> list[str]:
     """Write a file for Megatron's `--data-args-path`, and return what it cannot express, to tell the user.
 
     With a branch, `path` has the arm's own phase, and the trunk's blend is written beside it.
     """
-    _refuse_other_file(path)
+    _refuse_other_file(path := Path(path))
     budget = mixture.budget
     notes = [
         "A blend holds the shares alone. Megatron cuts and orders samples in its own way, so its arms are "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..common.errors import UserError
-from ..common.files import Unreadable, digest
+from ..common.files import Unreadable, digest, remove
 from ..common.parts import stamp
 from ..common.progress import note, progress
 from ..common.settings import suggest
@@ -101,6 +101,12 @@ def run_scores(study: Study, data: StudyData, run: Run, step: int | None = None)
 
 def lacks_scores(study: Study, data: StudyData, run: Run) -> bool:
     return bool(_score_files(study, data, run).lacking)
+
+
+def forget_scores(run: Run, after: int) -> None:
+    for folder in run.folder.glob("scores/step-" + "[0-9]" * 8):
+        if int(folder.name[5:]) > after:
+            remove(folder)
 
 
 def evaluate_run(study: Study, data: StudyData, run: Run, step: int | None = None) -> list[Scores]:

@@ -53,7 +53,9 @@ def write_report(study: Study, data: StudyData, pdf: bool = False) -> Path:
 
     wanted = len(data.corpus.held_out) + len(study.eval.tasks)
     lacking = {
-        "did not consume the planned tokens": [key for key in finished if ledgers[key] != accounts[key.arm]],
+        "did not consume the planned tokens": [
+            key for key in finished if _tokens(ledgers[key]) != _tokens(accounts[key.arm])
+        ],
         "lack current scores, which `moemix eval` makes": [
             k for k in finished if len(scores.get(k, ())) < wanted
         ],
@@ -149,6 +151,11 @@ def _lines(account: Account) -> dict[str, Row]:
     for name, domain in account["domains"].items():
         lines |= {name: domain} | (domain["pools"] if len(domain["pools"]) > 1 else {})
     return lines
+
+
+def _tokens(account: Account) -> dict[str, int]:
+    """Without empty lines: a domain of weight 0 may come or go, and change no run."""
+    return {name: line["tokens"] for name, line in _lines(account).items() if line["tokens"]}
 
 
 def _budgets(accounts: dict[str, Account], ledgers: dict[RunKey, Account]) -> Iterator[Row]:

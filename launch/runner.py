@@ -12,8 +12,9 @@ from ..train.record import saved_steps
 from .evaluation import evaluate_study, lacks_scores
 from .plan import StudyData, prepare_study
 from .report import write_report
+from .retraining import refuse_second_trunk
 from .routing import analyse_routing, run_routes
-from .runs import Run, run_mixture, run_record, run_state, study_runs
+from .runs import Run, run_mixture, run_record, run_state, study_runs, trunk_of
 from .study import Study
 
 
@@ -42,16 +43,28 @@ def run_study(study: Study) -> Path | None:
     return report
 
 
+def runs_left(study: Study, data: StudyData, trunks: bool = False) -> list[Run]:
+    """The runs that need training, or the trunks that these still need. Refuses any that cannot go on."""
+    for run in study_runs(study, trunks=True) + study_runs(study):
+        run_record(study, data, run).refuse_if_stale()
+    left = [run for run in study_runs(study) if not _is_whole(study, data, run)]
+    needed = {trunk_of(study, run) for run in left if not saved_steps(run.folder)}
+    lacking = [
+        trunk
+        for trunk in study_runs(study, trunks=True)
+        if trunk in needed and study.branch_step not in saved_steps(trunk.folder)
+    ]
+    for trunk in lacking:
+        refuse_second_trunk(study, data, trunk)
+    return lacking if trunks else left
+
+
 def _runs_to_train(study: Study, data: StudyData) -> list[Run]:
-    runs, trunks = study_runs(study), study_runs(study, trunks=True)
-    records = [run_record(study, data, run) for run in trunks + runs]
-    for record in records:
-        record.refuse_if_stale()
-    for trunk in records[: len(trunks)]:
-        if trunk.state() == "failed":
-            trunk.mark("unfinished")  # its first arm tries it again
-    left = [run for run in runs if not _is_whole(study, data, run)]
-    note(f"{len(left)} of {len(runs)} runs to train")
+    left = runs_left(study, data)
+    for trunk in study_runs(study, trunks=True):
+        if (record := run_record(study, data, trunk)).state() == "failed":
+            record.mark("unfinished")  # its first arm tries it again
+    note(f"{len(left)} of {len(study_runs(study))} runs to train")
     return left
 
 

@@ -22,7 +22,7 @@ from ..data_mix.arms import exact
 from ..data_mix.corpus import Corpus
 from ..data_mix.pool import Pool
 from ..data_mix.prepare import prepare
-from ..scaffold_classifier.classifier import Classifier
+from ..scaffold_classifier.classifier import ABOUT, MODEL, Classifier, Scorer
 from ..scaffold_classifier.picking import match_lengths, pick
 from ..scaffold_classifier.settings import ClassifierSettings, ScaffoldSettings
 from .study import Study, StudyArm
@@ -31,6 +31,22 @@ RECIPE = 2  # raise it with any change to how classifiers are trained or pools a
 SCAFFOLDS, MATCHED, ORDINARY = "scaffolds", "ordinary-matched", "ordinary"
 PART_TOKENS = 2**24
 MAX_MISMATCH = 0.04  # in tokens, between scaffolds and control; the report flags repetition from 5%
+
+
+class _OwnClassifier(Classifier):
+    """One that the study trains again, once its folder is gone."""
+
+    def __init__(self, folder: Path) -> None:
+        for name in (ABOUT, MODEL):
+            if not (folder / name).is_file():
+                raise damaged(folder / name)
+        with mended_by_deleting(folder):
+            super().__init__(folder)
+
+    @property
+    def scorer(self) -> Scorer:
+        with mended_by_deleting(self.folder):
+            return super().scorer
 
 
 def scaffold_pools(study: Study, corpus: Corpus) -> list[Pool]:
@@ -48,7 +64,10 @@ def scaffold_pools(study: Study, corpus: Corpus) -> list[Pool]:
 
     make_once(stored, store)
     folders = [stored / name for name in (SCAFFOLDS, MATCHED, ORDINARY)]
-    return [Pool(path, made_with=stored) for path in folders if path.exists()]
+    parts = [Pool(path, made_with=stored) for path in folders if path.exists()]  # an empty one has no folder
+    if sum(map(len, parts)) != sum(map(len, pools)):
+        raise damaged(stored, stored)
+    return parts
 
 
 def scaffold_split(pools: Sequence[Pool], arm: StudyArm | None) -> dict[str, Fraction]:
@@ -93,8 +112,7 @@ def study_classifier(study: Study, corpus: Corpus) -> Classifier:
         note(describe(train_classifier(positive, negative, stored, settings)))
 
     make_once(stored, train)
-    with mended_by_deleting(stored):
-        return Classifier(stored)
+    return _OwnClassifier(stored)
 
 
 def audit_study(

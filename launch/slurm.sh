@@ -11,7 +11,7 @@ export MOEMIX_SCRIPTS
 moemix plan "$@"  # so that bad settings or too little data show now, and not after the queue
 after=() jobs=()
 for list in --trunks ""; do
-    runs=$(moemix runs ${list:+"$list"} "$@")  # now, as the study may gain arms while its tasks are queued
+    runs=$(moemix runs --left ${list:+"$list"} "$@")  # now, as the study may gain arms while its tasks are queued
     [[ $runs ]] || continue
     job=$(MOEMIX_RUNS=$runs sbatch --parsable --export ALL "${after[@]}" --array "1-$(($(wc -l <<< "$runs")))" \
         --nodes "${NODES:-1}" --gpus-per-node "${GPUS:-8}" "$MOEMIX_SCRIPTS/run.sbatch" "$@")

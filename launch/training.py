@@ -22,6 +22,7 @@ from ..train.world import World, join_world
 from .evaluation import check_tasks
 from .gpus import claim_free_gpus, spread
 from .plan import StudyData, plan_study, prepare_study
+from .retraining import before_steps
 from .runs import Run, last_step, run_mixture, run_record, study_runs, trunk_of
 from .study import Study
 
@@ -122,6 +123,7 @@ def make_job(
             mixture.account([samples.get(pool.name, 0) for pool in mixture.pools]),
             LEDGER_VERSION,
         ),
+        before_steps=partial(before_steps, study, data, run),
         trunk=train_trunk if study.branch_step and run != trunk else None,
         compared=chain([trunk.folder], unchecked),
         replicas=replicas,

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from ..common.errors import UserError, require
-from ..common.files import read_json
+from ..common.files import Unreadable, read_json
 from ..common.records import find_files, refuse_empty
 from ..common.workers import batched
 from . import structure
@@ -166,4 +166,4 @@ def _load(path: Path, sha256: str, features: Features) -> Scorer:
             # Other features would give nonsense silently. Only `structure` training zeroes END.
             if scorer.model[END].any() == (features == "plain"):
                 return scorer
-    raise UserError(f"{path}: is damaged, or is not the {features} model that {ABOUT} describes")
+    raise Unreadable(f"{path}: is damaged, or is not the {features} model that {ABOUT} describes")

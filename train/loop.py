@@ -36,6 +36,7 @@ class Job:
     make_engine: Callable[[], Engine]
     until: int  # the last step
     write_ledger: Callable[[dict[str, int]], None]  # given the samples consumed, by pool
+    before_steps: Callable[[int], None]  # given the steps that stand; drops what rested on later ones
     trunk: Callable[[], Checkpoint] | None = None  # makes the checkpoint to begin from
     compared: Iterable[Path] = ()  # the folders of runs that must have the same precision
     replicas: World | None = None  # this rank's place among the model's copies, if each spans several ranks
@@ -82,6 +83,9 @@ def _run_steps(job: Job, world: World, checkpoints: Checkpoints, start: Checkpoi
     done = start.step if start else 0
     samples = Counter(start.samples if start else {})
     steps = range(done + 1, job.until + 1)
+    world.once(lambda: job.before_steps(done))
+    if world.once(job.record.state) == "finished":
+        note(f"{job.label}: has lost its last checkpoint, so it is trained again, and its scores are dropped")
     world.once(lambda: job.record.mark("unfinished", engine.description, precision=precision))
     note(f"{job.label}: steps {steps[0]} to {steps[-1]}; {engine.description}")
 

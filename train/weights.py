@@ -21,7 +21,7 @@ def load_model(run_folder: str | Path, step: int | None = None, device: str = "a
     """The model at `step`, or at the last checkpoint. It needs only the run's folder."""
     run_folder = Path(run_folder)
     if not (steps := saved_steps(run_folder)):
-        raise UserError(f"{run_folder}: has no checkpoint; train it first")
+        raise UserError(f"{run_folder}: has no checkpoint; train it first, with `moemix train`")
     if step is not None and step not in steps:
         advice = "train it further" if step > steps[-1] else "see train.checkpoint_every and keep_checkpoints"
         raise UserError(f"{run_folder}: has checkpoints of steps {steps} only; {advice}")

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from ...common.errors import UserError
 from ...common.files import (
+    Unreadable,
     clear_partial,
     digest,
     expand_home,
     locked,
-    mended_by_deleting,
     publish,
     read_json,
     remove,
@@ -22,11 +22,12 @@ from ...common.printing import tallied
 from ...common.progress import progress
 from ..executors import ExecutorSettings, run_tasks
 from .documents import DOMAINS
-from .duplicates import count_slices, match_slice
+from .duplicates import count_slices
 from .inputs import find_batches, split_input
+from .receipts import undone
 from .rules import Rules
 from .settings import CurateSettings
-from .stages import Sorter, Writer, benchmark_index, origin_of
+from .stages import RECEIPT, Sorter, Writer, benchmark_index, match, origin_of
 from .tally import VERSION, Tally
 
 REPORT = "report.json"
@@ -97,13 +98,11 @@ def curate(
                     else "holds a curation of other settings, or of other or moved files"
                 )
                 raise UserError(f"{out}: {cause}; add --overwrite to replace it")
-            if not (run / REPORT).exists():
-                for name in domains:
-                    if (out / name).exists() and name not in old.get("domains", ()):
-                        raise UserError(f"{out / name}: is in the way; move it, or choose another --out")
+            if not _is_staged(run, out):
+                _refuse_foreign(out, domains, old.get("domains", ()))
                 write_json(sorter.benchmarks, search, VERSION)
-                waiting = dict(zip(folders, batches, strict=True))  # an input given twice is sorted once
-                left = [batch for folder, batch in waiting.items() if not folder.exists()]
+                # An input given twice is sorted once.
+                left = undone({sorter.folder(batch) / RECEIPT: batch for batch in batches})
                 _run("Sorting", "B", sorter, left, settings.executor, run, lambda batch: batch.part.size)
                 report = _deduplicate(sorter, folders, run, tally)
                 if not report["domains"] and (old.get("domains") or not report["dropped"]):
@@ -126,16 +125,14 @@ def _deduplicate(sorter: Sorter, folders: list[Path], run: Path, tally: Tally) -
     """Write the sorted batches without their duplicates under `run`, and add up the report."""
     executor, key_files = sorter.settings.executor, tuple(folder / "keys.npy" for folder in folders)
     match_files = tuple(run / f"matches-{index}.npy" for index in range(count_slices(key_files)))
-    slices = [index for index, file in enumerate(match_files) if not file.exists()]
-    _run("Matching", "slices", partial(match_slice, key_files, match_files), slices, executor, run)
+    slices = undone({file.with_suffix(".json"): index for index, file in enumerate(match_files)})
+    _run("Matching", "slices", partial(match, key_files, match_files), slices, executor, run)
     writer = Writer(match_files, sorter.domains, run)
-    tasks = [task for task in enumerate(folders) if not writer.tally_file(task[0]).exists()]
+    tasks = undone({writer.receipt(task[0]): task for task in enumerate(folders)})
     _run("Writing", "parts", writer, tasks, executor, run)
     for number, folder in enumerate(folders):
-        with mended_by_deleting(folder):
-            tally.add_saved(folder / "tally.json")
-        with mended_by_deleting(written := writer.tally_file(number)):
-            tally.add_saved(written)
+        tally.add_saved(folder / "tally.json")
+        tally.add_saved(writer.tally_file(number))
     for reason in ("exact_duplicate", "near_duplicate"):
         for example in tally.examples.get(f"dropped/{reason}", ()):
             example["detail"] = f"repeats {origin_of(int(example['detail']), folders)}"
@@ -155,11 +152,32 @@ def _run(
                 advance(size(task))
 
 
-def _seal(report: dict[str, Any], out: Path) -> str:
+def _refuse_foreign(out: Path, new: Sequence[str], old: Sequence[str]) -> None:
+    """The old domains' folders are about to go. An edited report may name any, so their files must tell."""
+    for name in (*new, *old):
+        folder = out / name
+        replaceable = name in old and folder.is_dir()
+        for path in folder.iterdir() if replaceable else [folder]:
+            if path.exists() and not (replaceable and path.name.startswith(("part-", "."))):
+                raise UserError(f"{path}: is in the way; move it, or choose another --out")
+
+
+def _is_staged(run: Path, out: Path) -> bool:
+    """Whether all that is left is to move the domains into place. Some may be there already."""
+    try:
+        report = read_json(run / REPORT, VERSION)
+    except Unreadable:
+        return False
+    return bool(report["seal"] == _seal(report, run / "domains", out))
+
+
+def _seal(report: dict[str, Any], staged: Path, moved: Path | None = None) -> str:
     """Changes if the report is edited, or one of its parts is lost or cut off."""
-    sizes = [
-        [file.stat().st_size for file in sorted(out.glob(f"{name}/part-*"))] for name in report["domains"]
-    ]
+    folders = (
+        moved / name if moved and not (staged / name).exists() else staged / name
+        for name in report["domains"]
+    )
+    sizes = [[file.stat().st_size for file in sorted(folder.glob("part-*"))] for folder in folders]
     return digest([report | {"seal": None}, sizes])
 
 
@@ -167,7 +185,10 @@ def _finished(out: Path) -> dict[str, Any]:
     """The report of the curation that `out` holds, if any."""
     if not (out / REPORT).exists():
         return {}
-    report = read_json(out / REPORT, VERSION, edited_ok=True)  # the seal tells, and --overwrite mends it
+    try:
+        report = read_json(out / REPORT, VERSION, edited_ok=True)  # the seal tells, and --overwrite mends it
+    except Unreadable as error:
+        raise UserError(f"{error}; move it and any domains' folders, or choose another --out") from error
     names = report.get("domains") if "fingerprint" in report else None
     # These folders may be removed, so each must be a plain name.
     if not isinstance(names, dict) or any(not name[:1].isalnum() or "/" in name for name in names):

@@ -1,8 +1,8 @@
-"""Sorting and writing a batch. Each leaves files whose existence says that it is done."""
+"""Sorting a batch, matching a slice of the keys, and writing a batch. Each ends with a receipt."""
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ import numpy as np
 from xopen import xopen
 
 from ...common.arrays import save_array
-from ...common.files import atomic, digest, read_json
+from ...common.files import atomic, digest, read_json, remove
 from ...common.formats import MAX_RECORD, Record, naming, open_bytes
 from ...common.overlap import BenchmarkIndex
 from ...common.records import write_records
@@ -22,12 +22,14 @@ from . import duplicates
 from .credentials import is_secret_file, secret_line
 from .documents import Document, convert, sort
 from .inputs import Batch, origin
+from .receipts import write_receipt
 from .rules import Rules
 from .settings import CurateSettings
 from .tally import VERSION, Tally
 
 MAX_CHARACTERS = 8 * 2**20  # of one document; hashing its words takes 50 bytes for each
 UNSORTED = "unsorted"
+RECEIPT = "receipt.json"
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ class Sorter:
                     rows.extend((self.domains.index(document.domain), len(document.encoded), len(own)))
                     yield _fields(document)
 
+        remove(self.folder(batch))
         with atomic(self.folder(batch)) as folder:
             write_records(folder / "documents.jsonl.zst", kept())
             table = np.asarray(rows).reshape(-1, 3)
             save_array(folder / "rows.npy", table[:, :2])
             duplicates.save_keys(folder / "keys.npy", np.asarray(keys, np.uint64), table[:, 2])
             tally.save(folder / "tally.json")
+            write_receipt(folder / RECEIPT, list(folder.iterdir()))
 
     def _documents(self, batch: Batch, tally: Tally) -> Iterator[Document]:
         if batch.holds == "records":
@@ -148,6 +152,11 @@ def _fields(document: Document) -> dict[str, Any]:
     return fields
 
 
+def match(key_files: Sequence[Path], match_files: Sequence[Path], index: int) -> None:
+    duplicates.match_slice(key_files, match_files, index)
+    write_receipt(match_files[index].with_suffix(".json"), [match_files[index]])
+
+
 @dataclass(frozen=True)
 class Writer:
     """Writes one batch's documents, less the duplicates, to a file in each domain's folder."""
@@ -158,6 +167,12 @@ class Writer:
 
     def tally_file(self, number: int) -> Path:
         return self.work / f"tally-{number}.json"
+
+    def receipt(self, number: int) -> Path:
+        return self.work / f"receipt-{number}.json"
+
+    def _part(self, domain: str, number: int) -> Path:
+        return self.work / "domains" / domain / f"part-{number:06}.jsonl.zst"
 
     def __call__(self, task: tuple[int, Path]) -> None:
         number, folder = task
@@ -173,11 +188,11 @@ class Writer:
                     tally.drop(reason, domain, str(fields["origin"]), fields["text"], str(original))
                     continue
                 if domain not in files:
-                    path = stack.enter_context(
-                        atomic(self.work / "domains" / domain / f"part-{number:06}.jsonl.zst")
-                    )
+                    path = stack.enter_context(atomic(self._part(domain, number)))
                     files[domain] = stack.enter_context(xopen(path, "wb", threads=0))
                 files[domain].write(line)
                 tally.counts["kept", domain] += 1
                 tally.counts["bytes", domain] += size
         tally.save(self.tally_file(number))
+        parts = [self._part(domain, number) for domain in files]
+        write_receipt(self.receipt(number), [*parts, self.tally_file(number)])

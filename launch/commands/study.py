@@ -53,12 +53,20 @@ def runs(
     trunks: Annotated[
         bool, typer.Option("--trunks", help="List the runs that the arms branch from.")
     ] = False,
+    left: Annotated[bool, typer.Option("--left", help="List only those that need training.")] = False,
 ) -> None:
     """List the runs, each as its arguments to `moemix train`."""
     from ..runs import study_runs
     from ..study import load_study
 
-    for run in study_runs(load_study(file, overrides), trunks):
+    study = load_study(file, overrides)
+    chosen = study_runs(study, trunks)
+    if left:
+        from ..plan import prepare_study
+        from ..runner import runs_left
+
+        chosen = runs_left(study, prepare_study(study), trunks)
+    for run in chosen:
         print(*run.arguments)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ...common.errors import UserError
-from ...common.files import locked, refuse_occupied, write_json
+from ...common.files import locked, refuse_occupied, remove, write_json
 from ...common.progress import note
 from ...eval.evaluate import evaluate_benchmark
 from ...eval.language_model import LanguageModel
@@ -108,6 +108,7 @@ def _train(plan: Plan, run: RunKey, world: World, diverged: set[Path]) -> None:
             make_engine=partial(plan.bases[run.model].engine, tuned, planned.settings, world),
             until=planned.settings.steps,
             write_ledger=partial(_write_ledger, record, [part.label for part in planned.stage.data]),
+            before_steps=partial(_forget_scores, record),
             compared=plan.compared(planned),
             unit="samples",
         )
@@ -146,6 +147,10 @@ def _link_runs(plan: Plan) -> None:
             name.parent.mkdir(parents=True, exist_ok=True)
             name.unlink(missing_ok=True)
             name.symlink_to(os.path.relpath(record.folder.resolve(), name.parent.resolve()))
+
+
+def _forget_scores(record: Record, _done: int) -> None:
+    remove(record.folder / "scores")
 
 
 def _write_ledger(record: Record, labels: list[str], samples: dict[str, int]) -> None:

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from moemix.common.errors import UserError
-from moemix.common.files import write_json
+from moemix.common.files import read_json, write_json
 from moemix.launch.contrasts import study_contrasts
 from moemix.launch.plan import plan_study, prepare_study
 from moemix.launch.report import loss_curves, write_report
@@ -102,6 +102,23 @@ def test_a_study_is_reported_as_it_stands(small_study, capsys):
     write_json(run / "ledger.json", {}, 1)
     with pytest.raises(UserError, match=r"ledger\.json: is damaged"):
         report(small_study, "seeds=[0, 1]")
+
+
+def test_only_other_tokens_than_planned_are_warned_of(small_study):
+    run_study(study := load_study(small_study))
+    path = study.out / "full/seed-0/ledger.json"
+    ledger = read_json(path, 1)
+    ledger["domains"]["gone"] = {"tokens": 0, "pools": {}}
+    write_json(path, ledger, 1)
+    assert "did not consume" not in report(small_study)[1]
+    ledger["domains"]["gone"]["tokens"] = 64
+    write_json(path, ledger, 1)
+    assert "did not consume" in report(small_study)[1]
+    path.write_text(path.read_text().replace("3072", "3073"))
+    with pytest.raises(UserError, match=r"was edited .* `moemix study` makes it again"):
+        report(small_study)
+    run_study(study)
+    assert "did not consume" not in report(small_study)[1]
 
 
 def test_a_study_with_nothing_trained_is_reported(small_study):

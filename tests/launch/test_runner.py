@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from moemix.common.errors import UserError
-from moemix.common.files import write_json
+from moemix.common.files import remove, write_json
 from moemix.launch.demo import write_demo
 from moemix.launch.export import export_blend, export_model
 from moemix.launch.runner import run_study
@@ -66,6 +66,39 @@ def test_a_study_mends_what_its_runs_have_lost(small_study, capsys):
     assert said.count(": steps ") == said.count("no_code/seed-0: steps 9 to 12") == 1
     assert comparisons(study) == expected
     assert {json.loads(path.read_text())["tokens"] for path in study.out.glob("*/*/ledger.json")} == {3072}
+
+
+def test_a_run_that_is_trained_again_keeps_no_result_of_its_first_model(small_study):
+    """Another micro-batch rounds otherwise."""
+    run_study(first := load_study(small_study))
+    run, before = find_run(first), comparisons(first)
+    shutil.rmtree(run.folder / "checkpoints")
+    again, afresh = (load_study(small_study, ["train.micro_batch=3", *out]) for out in ([], ["out=afresh"]))
+    train_run(again, run)
+    assert not list(run.folder.glob("scores/*")) and not (run.folder / "routing.json").exists()
+    run_study(again)
+    run_study(afresh)
+    for path in (*run.folder.glob("scores/*/*"), run.folder / "routing.json"):
+        assert path.read_text() == (afresh.out / path.relative_to(again.out)).read_text()
+    assert comparisons(again) != before
+
+
+@pytest.mark.parametrize("lost", ["seed-0", "seed-0/checkpoints", "seed-0/checkpoints/*6/rank-*"])
+def test_a_seeds_arms_never_branch_from_two_trunks(small_study, lost):
+    def arms():
+        return {path: stamp for path, stamp in stamps(study.out).items() if "_trunk" not in path.parts}
+
+    run_study(study := load_study(small_study, ["branch_at=0.5"]))
+    remove(next(study.out.glob(f"_trunk/{lost}")))
+    run_study(study)  # which needs no trunk
+    before, other = arms(), load_study(small_study, ["branch_at=0.5", "arms={new: {}}"])
+    for command in (run_study, lambda study: train_run(study, find_run(study))):
+        with pytest.raises(UserError, match=r"full/seed-0 branched from.* delete \S+/\*/seed-0 to train"):
+            command(other)
+    assert before and arms() == before and not list(study.out.glob("new/*/checkpoints/*"))
+    for folder in study.out.glob("*/seed-0"):
+        shutil.rmtree(folder)
+    assert run_study(other).exists()
 
 
 def test_an_edited_ledger_does_not_cost_a_run_that_has_freed_its_checkpoints(small_study):

@@ -1,4 +1,5 @@
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from moemix.common.errors import UserError
+from moemix.common.files import remove
 from moemix.common.records import read_records, write_records
 from moemix.launch import scaffolds
 from moemix.launch.commands.scaffold import app
@@ -221,3 +223,29 @@ def test_damaged_scores_are_named(file, tmp_path, damage):
         stored.write_bytes(damage(stored.read_bytes()))
     with pytest.raises(UserError, match=r"\.npz: is cut off or damaged; delete"):
         planned(copy, "scaffolds.top=0.123")
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("pools-*/ordinary", None),
+        ("pools-*/scaffolds", None),
+        ("pools-*/ordinary-matched", None),
+        ("classifier-*/model.bin", None),
+        ("classifier-*/model.bin", 1000),
+        ("classifier-*/classifier.json", None),
+        ("classifier-*/classifier.json", 50),
+    ],
+)
+def test_what_is_lost_is_refused_with_advice_that_mends_it(file, tmp_path, name, kept):
+    copy = shutil.copytree(file.parent, tmp_path / "copy") / file.name
+    expected, folder = planned(copy)[0], load_study(copy).data_folder / "scaffolds"
+    for path in folder.glob(name):
+        remove(path) if kept is None else path.write_bytes(path.read_bytes()[:kept])
+    if name.startswith("classifier"):  # which is read only to score
+        for path in (*folder.glob("pools-*"), *folder.glob("scores-*")):
+            remove(path)
+    with pytest.raises(UserError, match="; delete ") as refusal:
+        planned(copy)
+    shutil.rmtree(re.search(r"; delete (\S+),", str(refusal.value))[1])
+    assert planned(copy)[0] == expected

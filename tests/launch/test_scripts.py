@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from moemix import launch
+from moemix.launch.runner import run_study
+from moemix.launch.study import load_study
 
 SCRIPTS = Path(launch.__file__).parent
 
@@ -55,6 +57,19 @@ def test_slurm_gets_trunks_then_runs_then_the_report(shell, small_study, tmp_pat
         and f"moemix report '{small_study}' 'branch_at=0.5' 'seeds=[0, 1, 2]'" in report
     )
     assert capfd.readouterr().out.endswith("scancel 3 2 1\n")
+
+
+def test_slurm_gets_no_run_that_is_finished(shell, small_study, tmp_path, capfd):
+    """Not even one whose checkpoints were freed, which `moemix train` would train again."""
+    run_study(study := load_study(small_study, ["branch_at=0.5"]))
+    for folder in study.out.glob("*/seed-0/checkpoints"):
+        shutil.rmtree(folder)
+    stand_in(tmp_path, "sbatch", f'echo "$MOEMIX_RUNS" >> {tmp_path}/runs; echo 1')
+    assert shell("slurm.sh", small_study, "branch_at=0.5", "train.lr=1e-5").returncode == 2
+    assert "train.lr was" in capfd.readouterr().err and not (tmp_path / "calls").exists()
+    shell("slurm.sh", small_study, "branch_at=0.5", "seeds=[0, 1]").check_returncode()
+    listed = [f"--arm {arm} --seed 1" for arm in ("_trunk", "full", "no_code")]
+    assert (tmp_path / "runs").read_text().strip().splitlines() == listed
 
 
 def test_slurm_gets_nothing_of_a_study_with_too_little_data(shell, small_study, tmp_path, capfd):

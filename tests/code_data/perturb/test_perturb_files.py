@@ -142,6 +142,24 @@ def test_workers_and_stops_change_nothing(run, tmp_path, monkeypatch, kind):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_damaged_batch_is_made_again(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH_BYTES", 200)
+    whole = run([{"text": f"total{n} = {n}\nprint(total{n})", "language": "python"} for n in range(41)])
+
+    def damage_and_stop(path, *rest, write=files.write_json):
+        write(path, *rest)
+        path.write_text(path.read_text().replace("print", "qrint", 1))
+        raise KeyboardInterrupt
+
+    arguments = "rename-variables", tmp_path / "in.jsonl", tmp_path / "again.jsonl"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "write_json", damage_and_stop)
+        perturb(*arguments, workers=1)
+    assert "qrint" in next(tmp_path.rglob("0.json")).read_text()
+    summary = perturb(*arguments, workers=1)
+    assert ([record.fields for record in read_records(arguments[2])], summary) == whole
+
+
 def test_source_files(tmp_path):
     (tmp_path / "in/deep").mkdir(parents=True)
     (tmp_path / "in/deep/a.py").write_bytes(OLD.replace("\n", "\r\n").encode())

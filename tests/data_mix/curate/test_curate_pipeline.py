@@ -1,6 +1,7 @@
 import json
 import random
-from unittest.mock import patch
+import shutil
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -239,20 +240,60 @@ def test_the_number_of_slices_has_a_limit(tmp_path, monkeypatch):
     assert [duplicates.count_slices([tmp_path / "keys.npy"] * n) for n in (1, 1000)] == [11, 64]
 
 
-@pytest.mark.parametrize("name", ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json"])
-def test_damaged_work_is_refused_and_runs_no_code(corpus, tmp_path, name):
+WORK_FILES = ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json", "receipt.json", "matches-0.npy"]
+WORK_FILES += ["part-000001.jsonl.zst", "tally-1.json", "receipt-1.json"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "name"),
+    [("_seal", name) for name in WORK_FILES] + [("publish", "report.json")],
+)
+def test_damaged_work_is_done_again_and_runs_no_code(corpus, tmp_path, stop, name):
+    expected, out = curate(corpus, tmp_path / "whole", ONE), tmp_path / "out"
+    with patch.object(pipeline, stop, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        curate(corpus, tmp_path / "stopped", ONE)
+    path = next((tmp_path / "stopped").rglob(name))
+    whole, path = path.read_bytes(), out / path.relative_to(tmp_path / "stopped")
+    flipped = whole[:-8] + bytes([whole[-8] ^ 1]) + whole[-7:]
+    trap = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
+    for content in (whole[:-9], whole[:20] + bytes(999), flipped, b"", trap, None):
+        shutil.copytree(tmp_path / "stopped", out)
+        path.unlink() if content is None else path.write_bytes(content)
+        assert curate(corpus, out, ONE) == expected
+        assert stored(out) == stored(tmp_path / "whole")
+        shutil.rmtree(out)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("moved", "lost"), [(0, True), (1, False), (2, False)])
+def test_a_stop_while_the_domains_move_into_place_loses_nothing(corpus, tmp_path, moved, lost):
+    given, out, move = (
+        [corpus, write(tmp_path / "tree", {"a.py": program("a")})],
+        tmp_path / "out",
+        pipeline.publish,
+    )
+    expected, moves = curate(given, tmp_path / "whole", ONE), iter([move] * moved)
+    stop = Mock(side_effect=KeyboardInterrupt)
     with (
-        patch.object(pipeline, "match_slice", side_effect=KeyboardInterrupt),
+        patch.object(pipeline, "publish", lambda *paths: next(moves, stop)(*paths)),
         pytest.raises(KeyboardInterrupt),
     ):
-        curate(corpus, tmp_path / "out", ONE)
-    path = next((tmp_path / "out").rglob(name))
-    trap = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
-    for content in (path.read_bytes()[:-9], path.read_bytes()[:20] + bytes(999), b"", trap):
-        path.write_bytes(content)
-        with pytest.raises(UserError, match=f"{path.parent.name}.*: cannot be read"):
-            curate(corpus, tmp_path / "out", ONE)
-    assert not (tmp_path / "ran").exists()
+        curate(given, out, ONE)
+    if lost:
+        next(out.rglob("web/part-*")).unlink()
+    assert curate(given, out, ONE) == expected
+    assert stored(out) == stored(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["web", "mine"])
+def test_overwriting_removes_no_file_of_the_users(corpus, tmp_path, name):
+    report = curate(corpus, out := tmp_path / "out", ONE)
+    write(out, {f"{name}/notes.txt": "mine"})
+    edited = report | {"version": 1, "domains": report["domains"] | {"mine": {}}}
+    (out / "report.json").write_text(json.dumps(edited))
+    with pytest.raises(UserError, match=rf"{name}/notes\.txt: is in the way"):
+        curate(corpus, out, ONE, overwrite=True)
+    assert (out / name / "notes.txt").exists() and len(list(out.glob("web/part-*"))) > 1
 
 
 def test_a_full_disk_at_the_last_step_loses_no_curation(corpus, tmp_path, monkeypatch):

@@ -170,8 +170,11 @@ def test_deleted_checkpoints_are_trained_again_only_for_new_scores(tune, load, t
     with pytest.raises(UserError, match="has no checkpoint"):
         runner.export_finetuned(tune(), tmp_path / "hf")
     task = f"name: t, source: {shared}/code.jsonl, prompt: '{{{{rank}}}}', answer: '{{{{output}}}}'"
+    first = next(run.glob("scores/domain-code-*"))
+    written = first.stat().st_mtime_ns
     tune(f"eval={{limit: 2, tasks: [{{{task}}}]}}")
     assert len(list(run.glob("scores/task-t-*"))) == 1
+    assert first.stat().st_mtime_ns > written  # it was of the first model
 
 
 def test_damaged_scores_are_made_again_and_never_from_an_earlier_checkpoint(tune):
