@@ -26,7 +26,7 @@ def run_study(study: Study) -> Path | None:
     runs = study_runs(study)
     begun = all(run.folder.exists() for run in runs) and "TORCHELASTIC_RUN_ID" not in os.environ
     data = prepare_study(study) if begun else None
-    if data and all(_is_whole(study, data, run) and _is_scored(study, data, run) for run in runs):
+    if data and all(_is_scored(study, data, run) and _is_whole(study, data, run) for run in runs):
         note(f"0 of {len(runs)} runs to train")  # which needs neither torch nor a free GPU
     else:
         from .training import train_study
@@ -52,7 +52,7 @@ def runs_left(study: Study, data: StudyData, trunks: bool = False) -> list[Run]:
     lacking = [
         trunk
         for trunk in study_runs(study, trunks=True)
-        if trunk in needed and study.branch_step not in saved_steps(trunk.folder)
+        if trunk in needed and not _can_load(trunk, study.branch_step)
     ]
     for trunk in lacking:
         refuse_second_trunk(study, data, trunk)
@@ -83,8 +83,21 @@ def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
         ) from error
     if study.train.steps in saved:  # from which the ledger can be written again
         mixture = run_mixture(data, run)
-        return ledger == mixture.account(mixture.totals)
-    return _is_scored(study, data, run)
+        if ledger != mixture.account(mixture.totals):
+            return False
+    return _is_scored(study, data, run) or _can_load(run, study.train.steps)
+
+
+def _can_load(run: Run, step: int) -> bool:
+    if step not in saved_steps(run.folder):
+        return False
+    from ..train.checkpoints import Checkpoint, Checkpoints  # which imports torch
+
+    try:
+        Checkpoint.open(Checkpoints(run.folder).path(step))
+    except Unreadable:
+        return False
+    return True
 
 
 def _is_scored(study: Study, data: StudyData, run: Run) -> bool:

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from ..common.errors import Stopped, UserError, describe
-from ..common.files import locked
+from ..common.files import digest, locked
 from ..common.progress import note, progress
 from ..model.inputs import StepSize
 from ..model.ops import resolve_precision
@@ -69,7 +69,7 @@ def train(job: Job, world: World, wait: bool = False, retry: bool = True) -> Che
         except OSError as error:  # a failed write names no file
             raise UserError(f"{record.folder}: {describe(error)}. Its checkpoints are kept") from error
         world.once(lambda: job.write_ledger(start.samples))
-        world.once(lambda: record.mark("finished"))
+        world.once(lambda: record.mark("finished", weights=digest(start.files)))
         return start
 
 

@@ -24,6 +24,7 @@ class _Content(BaseModel, defer_build=True):
     identity: str
     state: Literal["unfinished", "finished", "failed"]
     error: str | None
+    weights: str | None
     settings: dict[str, Any]
     precision: str | None
     engines: list[str]
@@ -48,7 +49,7 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name[5:]) for path in folder.glob("checkpoints/step-" + "[0-9]" * 8))
 
 
-def has_work(folder: Path, state: str | None) -> bool:
+def _has_work(folder: Path, state: str | None) -> bool:
     """A run that ended before its first checkpoint has left nothing to lose."""
     return state == "finished" or bool(saved_steps(folder))
 
@@ -57,7 +58,7 @@ def refuse_other_precision(folders: Iterable[Path], precision: str) -> None:
     """`auto` differs between machines, which must not pass for an effect of the data."""
     for folder in folders:
         stored = read_record(folder) if (folder / RECORD).exists() else {}
-        if (other := stored.get("precision")) and other != precision and has_work(folder, stored["state"]):
+        if (other := stored.get("precision")) and other != precision and _has_work(folder, stored["state"]):
             raise UserError(
                 f"{folder}: was trained in {other}, and here the precision would be {precision}. "
                 "Go on on the same kind of machine, or begin again with another out=FOLDER"
@@ -81,7 +82,7 @@ class Record:
         stored = read_record(self.folder) if self.path.exists() else {}
         if stored.get("identity") == self.identity:
             return stored["state"]
-        return "stale" if has_work(self.folder, stored.get("state")) else "missing"
+        return "stale" if _has_work(self.folder, stored.get("state")) else "missing"
 
     def refuse_if_stale(self) -> None:
         if self.state() != "stale":
@@ -95,14 +96,20 @@ class Record:
         )
 
     def mark(
-        self, state: State, engine: str | None = None, error: str | None = None, precision: str | None = None
+        self,
+        state: State,
+        engine: str | None = None,
+        error: str | None = None,
+        precision: str | None = None,
+        weights: str | None = None,
     ) -> None:
-        """`engine` joins the list of those that have trained a part of this run."""
+        """`engine` joins those that have trained a part of this run. `weights` names its last checkpoint."""
         earlier = read_record(self.folder) if self.state() != "missing" else {}
         content = {
             "identity": self.identity,
             "state": state,
             "error": error,
+            "weights": weights,
             "settings": self.settings,
             "precision": precision or earlier.get("precision"),
             "engines": list(dict.fromkeys(filter(None, [*earlier.get("engines", ()), engine]))),

@@ -1,5 +1,6 @@
 """`curate`: raw files in, a folder for each domain and a report out."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -32,6 +33,7 @@ from .tally import VERSION, Tally
 
 REPORT = "report.json"
 WORK = ".curating"
+REPLACEABLE = re.compile(r"part-\d{6,}\.jsonl\.zst|\.DS_Store")
 Task = TypeVar("Task")
 
 
@@ -98,7 +100,7 @@ def curate(
                     else "holds a curation of other settings, or of other or moved files"
                 )
                 raise UserError(f"{out}: {cause}; add --overwrite to replace it")
-            if not _is_staged(run, out):
+            if not _is_moving(run, out):
                 _refuse_foreign(out, domains, old.get("domains", ()))
                 write_json(sorter.benchmarks, search, VERSION)
                 # An input given twice is sorted once.
@@ -111,6 +113,7 @@ def curate(
                     raise UserError(f"{out}: is left as it was, since no document was kept ({cause})")
                 report |= {"settings": chosen, "fingerprint": fingerprint}
                 write_json(run / REPORT, report | {"seal": _seal(report, run / "domains")}, VERSION)
+            _refuse_foreign(out, (), old.get("domains", ()))  # again, as the work may have taken days
             for name in (*old.get("domains", ()), REPORT):
                 remove(out / name)
             for folder in sorted(run.glob("domains/*")):
@@ -158,17 +161,18 @@ def _refuse_foreign(out: Path, new: Sequence[str], old: Sequence[str]) -> None:
         folder = out / name
         replaceable = name in old and folder.is_dir()
         for path in folder.iterdir() if replaceable else [folder]:
-            if path.exists() and not (replaceable and path.name.startswith(("part-", "."))):
+            if path.exists() and not (replaceable and REPLACEABLE.fullmatch(path.name)):
                 raise UserError(f"{path}: is in the way; move it, or choose another --out")
 
 
-def _is_staged(run: Path, out: Path) -> bool:
-    """Whether all that is left is to move the domains into place. Some may be there already."""
+def _is_moving(run: Path, out: Path) -> bool:
+    """Whether a stop came while the domains moved into place. Until then, the receipts tell what is done."""
     try:
         report = read_json(run / REPORT, VERSION)
     except Unreadable:
         return False
-    return bool(report["seal"] == _seal(report, run / "domains", out))
+    moved = any(not (run / "domains" / name).exists() for name in report["domains"])
+    return moved and not (out / REPORT).exists() and report["seal"] == _seal(report, run / "domains", out)
 
 
 def _seal(report: dict[str, Any], staged: Path, moved: Path | None = None) -> str:

@@ -22,6 +22,7 @@ from ...train.data_parallel import DataParallelEngine
 from ...train.engine import Engine
 from ...train.finetune.hugging_face import HuggingFaceEngine, read_weights
 from ...train.finetune.samples import Vocabulary, content_hash
+from ...train.record import read_record
 from ...train.settings import TrainSettings
 from ...train.weights import load_model
 from ...train.world import World, pick_device
@@ -51,6 +52,7 @@ class OwnBase:
         # With these two, how samples share rows changes nothing.
         config = record.settings["model"] | {"document_mask": True, "balance_scope": "global"}
         identity = {"base": record.identity, "model": config, "vocab_size": data.corpus.vocab_size}
+        identity["base_weights"] = read_record(run.folder)["weights"]  # a run may be trained a second time
         vocabulary = Vocabulary(data.corpus.tokenizer_file, [data.corpus.eos], data.corpus.eos)
         name = f"{study.out.name}/{run.label}"
         return cls(name, identity, vocabulary, study.train.seq_len, run.folder, last_step(study, run))

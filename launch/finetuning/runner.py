@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ...common.errors import UserError
-from ...common.files import locked, refuse_occupied, remove, write_json
+from ...common.files import locked, refuse_occupied, write_json
 from ...common.progress import note
 from ...eval.evaluate import evaluate_benchmark
 from ...eval.language_model import LanguageModel
@@ -20,6 +20,7 @@ from ...train.monitor import Diverged, raise_if_diverged
 from ...train.record import RECORD, Record
 from ...train.world import World, join_world
 from ..evaluation import ScoreFiles, check_tasks, choose_runs
+from ..retraining import before_tuning
 from .bases import export
 from .plan import Plan, plan_finetune
 from .report import write_report
@@ -108,7 +109,7 @@ def _train(plan: Plan, run: RunKey, world: World, diverged: set[Path]) -> None:
             make_engine=partial(plan.bases[run.model].engine, tuned, planned.settings, world),
             until=planned.settings.steps,
             write_ledger=partial(_write_ledger, record, [part.label for part in planned.stage.data]),
-            before_steps=partial(_forget_scores, record),
+            before_steps=partial(before_tuning, record),
             compared=plan.compared(planned),
             unit="samples",
         )
@@ -147,10 +148,6 @@ def _link_runs(plan: Plan) -> None:
             name.parent.mkdir(parents=True, exist_ok=True)
             name.unlink(missing_ok=True)
             name.symlink_to(os.path.relpath(record.folder.resolve(), name.parent.resolve()))
-
-
-def _forget_scores(record: Record, _done: int) -> None:
-    remove(record.folder / "scores")
 
 
 def _write_ledger(record: Record, labels: list[str], samples: dict[str, int]) -> None:

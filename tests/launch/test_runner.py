@@ -8,8 +8,9 @@ from moemix.common.errors import UserError
 from moemix.common.files import remove, write_json
 from moemix.launch.demo import write_demo
 from moemix.launch.export import export_blend, export_model
-from moemix.launch.runner import run_study
-from moemix.launch.runs import find_run, load_run_model
+from moemix.launch.plan import prepare_study
+from moemix.launch.runner import run_study, runs_left
+from moemix.launch.runs import find_run, load_run_model, study_runs
 from moemix.launch.study import load_study
 from moemix.launch.training import train_run
 from moemix.train import loop
@@ -93,12 +94,32 @@ def test_a_seeds_arms_never_branch_from_two_trunks(small_study, lost):
     run_study(study)  # which needs no trunk
     before, other = arms(), load_study(small_study, ["branch_at=0.5", "arms={new: {}}"])
     for command in (run_study, lambda study: train_run(study, find_run(study))):
-        with pytest.raises(UserError, match=r"full/seed-0 branched from.* delete \S+/\*/seed-0 to train"):
+        with pytest.raises(UserError, match="has lost the checkpoint") as refusal:
             command(other)
     assert before and arms() == before and not list(study.out.glob("new/*/checkpoints/*"))
-    for folder in study.out.glob("*/seed-0"):
+    named = str(refusal.value).split("\n  ")[1:]
+    assert named == [str(run.folder) for run in study_runs(study)]
+    for folder in named:
         shutil.rmtree(folder)
     assert run_study(other).exists()
+
+
+def test_an_arm_of_another_mixture_does_not_hold_a_trunk(small_study):
+    run_study(study := load_study(small_study, ["branch_at=0.5"]))
+    for name in ("_trunk", "full"):
+        shutil.rmtree(study.out / name)
+    assert run_study(load_study(small_study, ["branch_at=0.5", "arms={full: {}}", "domains.math.weight=0.4"]))
+
+
+def test_a_damaged_checkpoint_is_trained_again_once_a_score_needs_it(small_study):
+    run_study(study := load_study(small_study))
+    run, expected, data = find_run(study), comparisons(study), prepare_study(study)
+    next(run.folder.glob("checkpoints/*12/rank-*")).write_bytes(b"damaged")
+    assert runs_left(study, data) == []
+    next(run.folder.glob("scores/*/*")).unlink()
+    assert runs_left(study, data) == [run]
+    run_study(study)
+    assert comparisons(study) == expected
 
 
 def test_an_edited_ledger_does_not_cost_a_run_that_has_freed_its_checkpoints(small_study):

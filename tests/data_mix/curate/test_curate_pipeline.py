@@ -246,7 +246,8 @@ WORK_FILES += ["part-000001.jsonl.zst", "tally-1.json", "receipt-1.json"]
 
 @pytest.mark.parametrize(
     ("stop", "name"),
-    [("_seal", name) for name in WORK_FILES] + [("publish", "report.json")],
+    [("_seal", name) for name in WORK_FILES]
+    + [("publish", name) for name in ("report.json", "part-000001.jsonl.zst")],
 )
 def test_damaged_work_is_done_again_and_runs_no_code(corpus, tmp_path, stop, name):
     expected, out = curate(corpus, tmp_path / "whole", ONE), tmp_path / "out"
@@ -285,15 +286,26 @@ def test_a_stop_while_the_domains_move_into_place_loses_nothing(corpus, tmp_path
     assert stored(out) == stored(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("name", ["web", "mine"])
+@pytest.mark.parametrize("name", ["web/notes.txt", "mine/a.txt", "web/.notes", "web/part-000000.jsonl"])
 def test_overwriting_removes_no_file_of_the_users(corpus, tmp_path, name):
     report = curate(corpus, out := tmp_path / "out", ONE)
-    write(out, {f"{name}/notes.txt": "mine"})
+    write(out, {name: "mine"})
     edited = report | {"version": 1, "domains": report["domains"] | {"mine": {}}}
     (out / "report.json").write_text(json.dumps(edited))
-    with pytest.raises(UserError, match=rf"{name}/notes\.txt: is in the way"):
+    with pytest.raises(UserError, match=f"{name}: is in the way"):
         curate(corpus, out, ONE, overwrite=True)
-    assert (out / name / "notes.txt").exists() and len(list(out.glob("web/part-*"))) > 1
+    assert (out / name).exists() and len(list(out.glob("web/part-*"))) > 1
+
+
+def test_a_file_that_comes_during_the_work_is_kept_too(corpus, tmp_path, monkeypatch):
+    curate(corpus, out := tmp_path / "out", ONE)
+    work = pipeline._deduplicate
+    monkeypatch.setattr(
+        pipeline, "_deduplicate", lambda *given: write(out, {"web/mine": "x"}) and work(*given)
+    )
+    with pytest.raises(UserError, match="web/mine: is in the way"):
+        curate(write(tmp_path / "in", {"a.txt": prose(0)}), out, ONE, overwrite=True)
+    assert (out / "web/mine").exists()
 
 
 def test_a_full_disk_at_the_last_step_loses_no_curation(corpus, tmp_path, monkeypatch):

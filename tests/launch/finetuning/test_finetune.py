@@ -177,6 +177,30 @@ def test_deleted_checkpoints_are_trained_again_only_for_new_scores(tune, load, t
     assert first.stat().st_mtime_ns > written  # it was of the first model
 
 
+def test_arms_never_rest_on_two_trainings_of_a_stage(tune):
+    second = "{data: prose, train: {max_steps: %d}}"
+    out = tune(f"arms.two=[code, {second % 1}]").out
+    shutil.rmtree(out / "code/seed-0/checkpoints")
+    with pytest.raises(UserError, match="has lost the checkpoint") as refusal:
+        tune(f"arms.three=[code, {second % 2}]")
+    (named,) = str(refusal.value).split("\n  ")[1:]
+    assert Path(named).samefile(out / "two/seed-0")
+    shutil.rmtree(named)
+    assert len(logged(tune(f"arms.three=[code, {second % 2}]").out / "three/seed-0")) == 2
+
+
+def test_a_base_that_was_trained_again_is_another_base(tune, small_study):
+    text = small_study.read_text().replace("seq_len: 32, batch_size: 8", "seq_len: 128, batch_size: 2")
+    small_study.write_text(text)
+    train_run(study := load_study(small_study), run := find_run(study))
+    tune(f"model={small_study}")
+    shutil.rmtree(run.folder / "checkpoints")
+    tune(f"model={small_study}")  # which is scored, and needs no base
+    train_run(load_study(small_study, ["train.micro_batch=1"]), run)  # which rounds otherwise
+    with pytest.raises(UserError, match="base_weights was"):
+        tune(f"model={small_study}")
+
+
 def test_damaged_scores_are_made_again_and_never_from_an_earlier_checkpoint(tune):
     kept = "train.checkpoint_every=1", "train.keep_checkpoints=0"
     run = tune(*kept).out / "code/seed-0"
