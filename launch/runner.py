@@ -26,7 +26,7 @@ def run_study(study: Study) -> Path | None:
     runs = study_runs(study)
     begun = all(run.folder.exists() for run in runs) and "TORCHELASTIC_RUN_ID" not in os.environ
     data = prepare_study(study) if begun else None
-    if data and all(_is_scored(study, data, run) and _is_whole(study, data, run) for run in runs):
+    if data and all(_is_scored(study, data, run) and _is_accounted(study, data, run) for run in runs):
         note(f"0 of {len(runs)} runs to train")  # which needs neither torch nor a free GPU
     else:
         from .training import train_study
@@ -70,6 +70,13 @@ def _runs_to_train(study: Study, data: StudyData) -> list[Run]:
 
 def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
     """A finished run may lose its checkpoints, to free the disk, once nothing more is asked of it."""
+    return _is_accounted(study, data, run) and (
+        _is_scored(study, data, run) or _can_load(run, study.train.steps)
+    )
+
+
+def _is_accounted(study: Study, data: StudyData, run: Run) -> bool:
+    """Whether the run is finished, and its ledger needs no writing."""
     if run_state(study, data, run) != "finished":
         return False
     saved = saved_steps(run.folder)
@@ -83,9 +90,8 @@ def _is_whole(study: Study, data: StudyData, run: Run) -> bool:
         ) from error
     if study.train.steps in saved:  # from which the ledger can be written again
         mixture = run_mixture(data, run)
-        if ledger != mixture.account(mixture.totals):
-            return False
-    return _is_scored(study, data, run) or _can_load(run, study.train.steps)
+        return ledger == mixture.account(mixture.totals)
+    return True
 
 
 def _can_load(run: Run, step: int) -> bool:

@@ -103,8 +103,8 @@ def curate(
             if not _is_moving(run, out):
                 _refuse_foreign(out, domains, old.get("domains", ()))
                 write_json(sorter.benchmarks, search, VERSION)
-                # An input given twice is sorted once.
-                left = undone({sorter.folder(batch) / RECEIPT: batch for batch in batches})
+                receipts = (folder / RECEIPT for folder in folders)  # an input given twice is sorted once
+                left = undone(dict(zip(receipts, batches, strict=True)))
                 _run("Sorting", "B", sorter, left, settings.executor, run, lambda batch: batch.part.size)
                 report = _deduplicate(sorter, folders, run, tally)
                 if not report["domains"] and (old.get("domains") or not report["dropped"]):

@@ -240,13 +240,14 @@ def test_the_number_of_slices_has_a_limit(tmp_path, monkeypatch):
     assert [duplicates.count_slices([tmp_path / "keys.npy"] * n) for n in (1, 1000)] == [11, 64]
 
 
-WORK_FILES = ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json", "receipt.json", "matches-0.npy"]
-WORK_FILES += ["part-000001.jsonl.zst", "tally-1.json", "receipt-1.json"]
+SORTED_FILES = ["keys.npy", "rows.npy", "documents.jsonl.zst", "tally.json", "receipt.json"]
+WORK_FILES = [*SORTED_FILES, "matches-0.npy", "part-000001.jsonl.zst", "tally-1.json", "receipt-1.json"]
 
 
 @pytest.mark.parametrize(
     ("stop", "name"),
-    [("_seal", name) for name in WORK_FILES]
+    [("match", name) for name in SORTED_FILES]
+    + [("_seal", name) for name in WORK_FILES]
     + [("publish", name) for name in ("report.json", "part-000001.jsonl.zst")],
 )
 def test_damaged_work_is_done_again_and_runs_no_code(corpus, tmp_path, stop, name):

@@ -69,6 +69,12 @@ def test_every_kernel_compiles_and_fits(compiled_for, tmp_path, capability, prec
         side_by_side = 2 if (kernel.name, precision) == ("_expert_gradient", "fp8") else 1
         assert side_by_side * kernel.metadata.shared <= SHARED_BYTES[capability]
         if kernel.name in ("_matmul", "_expert_gradient"):
+            ptx, operands = kernel.asm["ptx"], {"fp8": "e4m3", "bf16": "bf16"}[precision]
+            if capability != 100:  # whose instruction takes the operands' type in a register
+                assert re.search(
+                    rf"{'wgmma.mma_async' if capability == 90 else 'mma.sync'}\S*{operands}", ptx
+                )
+            assert ("cp.async.bulk.tensor" if capability >= 90 else "cp.async.cg") in ptx, kernel.name
             code = inspected(kernel, tmp_path, "nvdisasm", "-c")
             cores = re.findall(rf"\b{TENSOR_CORES[capability]}\b", code)
             assert cores and all(("Q" in name) == (precision == "fp8") for name in cores), kernel.name

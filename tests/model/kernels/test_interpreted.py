@@ -127,6 +127,13 @@ def test_copies_are_remade_in_place_and_stand_in_for_the_masters(build, batch, s
     assert all(gradient.isfinite().all() for gradient in step(model, inputs)[2].values())
 
 
+def test_cross_entropy_over_several_blocks_of_an_odd_vocabulary():
+    logits, targets = torch.randn(3, 40_064) * 5, torch.tensor([40_000, -100, 0])
+    losses, gradient = loss.cross_entropy(logits.clone(), targets, 40_001)
+    assert_close((losses, gradient[:, :40_001]), Ops().cross_entropy(logits[:, :40_001], targets, 40_001))
+    assert not gradient[:, 40_001:].any()
+
+
 @pytest.mark.parametrize("vocab", [3, 128, 16_383, 16_384, 16_385, 32_768, 40_001])
 @pytest.mark.parametrize("shift", [0, -90, 90])
 def test_cross_entropy_at_the_edges_of_its_blocks(vocab, shift):
